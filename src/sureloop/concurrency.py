@@ -1,0 +1,174 @@
+"""Threads and event loops that start on first use, survive a fork and never delay exit."""
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import inspect
+import os
+import queue
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
+from contextvars import copy_context
+from typing import Any, Generic, ParamSpec, TypeVar
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+IDLE_THREAD_SECONDS = 10
+
+
+class _Process:
+    """What a forked child must make anew."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+        self.loop: asyncio.AbstractEventLoop | None = None
+
+
+_processes = [_Process()]  # The parent's stays referenced: finalising it would close its sockets.
+os.register_at_fork(after_in_child=lambda: _processes.append(_Process()))
+
+
+def spawn(job: Callable[[], None]) -> None:
+    """Run `job` on a daemon thread. The pool has no bound, so a stuck job holds up no other."""
+    try:
+        _processes[-1].idle.pop().put(job)
+    except IndexError:
+        inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        inbox.put(job)
+        threading.Thread(target=_work, args=(inbox,), name="sureloop", daemon=True).start()
+
+
+def _work(inbox: "queue.SimpleQueue[Callable[[], None]]") -> None:
+    idle = _processes[-1].idle
+    while True:
+        try:
+            job = inbox.get(timeout=IDLE_THREAD_SECONDS)
+        except queue.Empty:
+            with contextlib.suppress(ValueError):  # Taken just now, so a job is on its way.
+                idle.remove(inbox)
+                return
+        else:
+            job()
+            del job
+            idle.append(inbox)
+
+
+def in_thread(function: Callable[..., T], *args: Any) -> "Future[T]":
+    """Call a blocking function with the caller's context variables."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    context = copy_context()
+
+    def job() -> None:
+        try:
+            future.set_result(context.run(function, *args))
+        except StopIteration as error:  # An asyncio future refuses to carry one.
+            future.set_exception(RuntimeError().with_traceback(error.__traceback__))
+        except BaseException as error:
+            future.set_exception(error)
+
+    spawn(job)
+    return future
+
+
+async def invoke(
+    function: Callable[..., Any], *args: Any, late: Callable[[Any], object] | None = None
+) -> Any:
+    """Call a user's function, sync or async, without blocking the event loop.
+
+    A thread cannot be cancelled. If it returns after the caller gave up, `late` gets its value.
+    """
+    if inspect.iscoroutinefunction(function):
+        return await function(*args)
+    thread = in_thread(function, *args)
+
+    def hand_on(_: object) -> None:
+        # An awaitable is work not yet done, rather than a result.
+        if late and not thread.exception() and not inspect.isawaitable(thread.result()):
+            late(thread.result())
+
+    try:
+        value = await asyncio.wrap_future(thread)
+    except asyncio.CancelledError:
+        thread.add_done_callback(hand_on)
+        raise
+    return await value if inspect.isawaitable(value) else value
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """The process's own event loop, for sync callers and for work that outlives its caller's."""
+    process = _processes[-1]
+    with process.lock:
+        if process.loop is None:
+            process.loop = asyncio.new_event_loop()
+            threading.Thread(target=process.loop.run_forever, name="sureloop", daemon=True).start()
+        return process.loop
+
+
+@atexit.register
+def _close_background_resources() -> None:
+    if loop := _processes[-1].loop:
+        with contextlib.suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop).result(timeout=5)
+
+
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Wait for a coroutine from blocking code, even under a running event loop."""
+    loop = background_loop()
+    if asyncio._get_running_loop() is loop:  # Waiting here for this very loop would never end.
+        return in_thread(asyncio.run, coroutine).result()
+    tasks: list[asyncio.Task[T]] = []
+    ended = threading.Event()
+
+    def start() -> None:
+        tasks.append(loop.create_task(coroutine))
+        tasks[0].add_done_callback(lambda _: ended.set())
+
+    loop.call_soon_threadsafe(start)
+    try:
+        ended.wait()
+    except KeyboardInterrupt:
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        ended.wait()  # A started write may finish. A second Ctrl-C does not wait for it.
+        raise
+    return tasks[0].result()
+
+
+def sync_twin(verb: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """Make the blocking twin of an async method."""
+
+    @functools.wraps(verb)
+    def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run_sync(verb(*args, **kwargs))
+
+    return twin
+
+
+class PerLoop(Generic[T]):
+    """One resource for each event loop, opened on first use and closed when the loop ends."""
+
+    def __init__(self, opener: Callable[[], AbstractAsyncContextManager[T]]) -> None:
+        self._opener = opener
+        self._opening: dict[asyncio.AbstractEventLoop, asyncio.Future[T]] = {}
+        self._holders: dict[asyncio.AbstractEventLoop, AsyncGenerator[T, None]] = {}
+
+    def get(self) -> Awaitable[T]:
+        loop = asyncio.get_running_loop()
+        if loop not in self._opening:
+            # asyncio closes unfinished generators at shutdown, which spares users a close().
+            self._holders[loop] = self._hold(loop)
+            self._opening[loop] = asyncio.ensure_future(anext(self._holders[loop]))
+        return asyncio.shield(self._opening[loop])
+
+    async def _hold(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[T, None]:
+        try:
+            async with self._opener() as resource:
+                yield resource
+        finally:
+            self._opening.pop(loop, None)
+            self._holders.pop(loop, None)

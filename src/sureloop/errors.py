@@ -1,0 +1,98 @@
+"""What Sureloop raises to the developer, and what tools and models raise to Sureloop."""
+
+import logging
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar, Literal
+
+log = logging.getLogger("sureloop")
+
+Failure = Literal["model_unavailable", "model_error", "refusal", "context_overflow"]
+
+
+class SureloopError(Exception):
+    """An error whose text is one message that names the cause and the mend."""
+
+
+class UsageError(SureloopError):
+    """The developer's own mistake."""
+
+
+class UnknownRun(UsageError):
+    """The store has no such run."""
+
+
+class RunBusy(SureloopError):
+    """A live process is driving the run, or another run of its conversation."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # Seconds until takeover, on a store that uses leases.
+
+
+class DecisionError(SureloopError):
+    """A decision that cannot be taken."""
+
+
+class StoreError(SureloopError):
+    """A store that cannot be used."""
+
+
+class ModelError(Exception):
+    """Raised by a model to fail the run. The text is recorded, so it must hold no key."""
+
+    def __init__(self, message: str, reason: Failure = "model_error") -> None:
+        super().__init__(message)
+        self.reason: Failure = reason
+
+
+class ToolError(Exception):
+    """Raised by a tool: this attempt changed nothing, and the text tells the model why."""
+
+    outcome: ClassVar[Literal["error", "not_found", "denied", "unavailable"]] = "error"
+
+
+class NotFound(ToolError):
+    """What the call names does not exist."""
+
+    outcome = "not_found"
+
+
+class Denied(ToolError):
+    """The service refused this user."""
+
+    outcome = "denied"
+
+
+class Unavailable(ToolError):
+    """A temporary failure, retried with backoff unless the tool is a "write"."""
+
+    outcome = "unavailable"
+
+
+class Handoff(Exception):
+    """Raised by a tool: nothing was changed, and the run waits for a person's `answer`."""
+
+
+def describe(error: BaseException) -> str:
+    """Name an unexpected exception and its place. Its text may hold a secret, so is left out."""
+    if os.environ.get("SURELOOP_DEBUG"):
+        log.error("unexpected exception", exc_info=error)
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        place = f" at {os.path.basename(frame.f_code.co_filename)}:{line} in {frame.f_code.co_name}"
+    return type(error).__name__ + place
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the imports of an optional dependency, so that a missing one gives one line."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{error.name} is not installed. Install Sureloop with its [{extra}] extra: "
+            f'pip install ".[{extra}]" in its checkout.'
+        ) from None

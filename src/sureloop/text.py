@@ -1,0 +1,51 @@
+"""Text that is safe to store, send and show."""
+
+import json
+import re
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
+
+_NOT_PLAIN = re.compile(r"[^\n\t -~]")
+# Unicode counts these as printable, but they draw nothing.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0e\uffa0"
+    "\U000e0100-\U000e01ef]"
+)
+
+
+def clean(text: str) -> str:
+    """Replace lone surrogates, which no store or provider accepts."""
+    return text.encode(errors="replace").decode()
+
+
+def dumps(value: Any) -> bytes:
+    """Encode compact JSON, replacing lone surrogates as `clean` does."""
+    try:
+        return to_json(value, inf_nan_mode="null")
+    except (PydanticSerializationError, UnicodeError):
+        text = json.dumps(value, ensure_ascii=False, default=to_jsonable_python)
+        return text.encode(errors="replace")
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else dumps(value).decode()
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keep the first `limit` characters, and say so if that is not all."""
+    if len(text) <= limit:
+        return text
+    return f"{text[:limit]}… [shortened: {limit:,} of {len(text):,} characters]"
+
+
+def visible(text: str) -> str:
+    """Spell out control, invisible and direction-changing characters. Tabs and newlines stay."""
+
+    def spell(match: re.Match[str]) -> str:
+        char = match[0]
+        shows = char.isprintable() and not _BLANK.match(char)
+        return char if shows else char.encode("unicode_escape").decode()
+
+    return _NOT_PLAIN.sub(spell, text)
