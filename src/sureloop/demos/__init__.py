@@ -1,0 +1,73 @@
+"""Four small applications, written on the public API alone."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from sureloop.errors import UsageError
+
+if TYPE_CHECKING:
+    from sureloop import Agent, Run
+    from sureloop.models import Model
+
+NAMES = ("support", "troubleshoot", "orders", "triage")
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a demo is set up. To go on with a run, give `faults` and `writes` as it had them."""
+
+    fresh: bool = False  # Put the data back as it shipped.
+    issues: Path | None = None  # triage: load these issues in place of the present ones.
+    faults: bool = False  # triage: inject tool errors, timeouts and malformed calls.
+    writes: bool = False  # orders: the second stage, which can change a delivery address.
+
+
+class Demo:
+    """What a command line needs in order to run one application. Text from it is not escaped."""
+
+    summary: ClassVar[str]
+    user: ClassVar[str]  # Who is signed in, unless the caller says otherwise.
+    accepts: ClassVar[tuple[str, ...]] = ()  # The fields of `Options` it uses, besides `fresh`.
+    handoff_answer: ClassVar[str] = ""  # For an unattended demo, when the run asks a person.
+
+    def agent(self, model: "Model | str | None", folder: Path, options: Options) -> "Agent[Any]":
+        """Build the agent, on its planner if `model` is None. Its data is kept in `folder`."""
+        raise NotImplementedError
+
+    def requests(self, options: Options) -> Sequence[str]:
+        """The sample requests, each for a run of its own."""
+        return ()
+
+    def admit(self, text: str) -> None:
+        """Raise `UsageError` for a request that must not become a run."""
+
+    async def cases(self, agent: "Agent[Any]", say: Callable[[str], object]) -> bool:
+        """Run any fixed cases, reporting line by line. False if one did not go as expected."""
+        return True
+
+    def present(self, run: "Run[Any]") -> str | None:
+        """Plain text to show in place of the run's output, if the demo has its own."""
+        return None
+
+    def world(self, agent: "Agent[Any]") -> Mapping[str, str]:
+        """The state of all that the agent can change, by name. Compare two with `changes`."""
+        return {}
+
+
+def load(name: str) -> Demo:
+    if name not in NAMES:
+        raise UsageError(f"There is no demo {name!r}. Choose from: {', '.join(NAMES)}.")
+    demo: Demo = importlib.import_module(f"{__name__}.{name}").demo
+    return demo
+
+
+def changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """One line for each thing that is new or different."""
+    return [
+        f"{name}: {before[name]} -> {state}" if name in before else f"{name}: {state}"
+        for name, state in after.items()
+        if before.get(name) != state
+    ]
