@@ -32,6 +32,7 @@ class Demo:
     user: ClassVar[str]  # Who is signed in, unless the caller says otherwise.
     accepts: ClassVar[tuple[str, ...]] = ()  # The fields of `Options` it uses, besides `fresh`.
     handoff_answer: ClassVar[str] = ""  # For an unattended demo, when the run asks a person.
+    live: ClassVar[bool] = True  # False when `present` is all that the demo should show of a run.
 
     def agent(self, model: "Model | str | None", folder: Path, options: Options) -> "Agent[Any]":
         """Build the agent, on its planner if `model` is None. Its data is kept in `folder`."""
