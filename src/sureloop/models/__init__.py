@@ -1,6 +1,7 @@
 """Models: hosted and local ones by protocol, and plain functions in their place."""
 
-from sureloop.errors import ModelError, UsageError
+from sureloop.errors import ModelError
+from sureloop.models.anthropic import Anthropic
 from sureloop.models.base import (
     Message,
     Model,
@@ -14,26 +15,35 @@ from sureloop.models.base import (
     UserMessage,
     call,
 )
+from sureloop.models.chat import ChatCompletions
+from sureloop.models.fallback import Fallback
 from sureloop.models.planner import Planner
+from sureloop.models.prices import Price
+from sureloop.models.providers import from_environment
+from sureloop.models.responses import Responses
+from sureloop.models.strings import from_string
+from sureloop.models.transport import Timeout
 
 __all__ = [
+    "Anthropic",
+    "ChatCompletions",
+    "Fallback",
     "Message",
     "Model",
     "ModelError",
     "Planner",
+    "Price",
     "Reply",
     "Request",
+    "Responses",
     "Result",
     "Results",
+    "Timeout",
     "ToolCall",
     "ToolSpec",
     "Usage",
     "UserMessage",
     "call",
+    "from_environment",
     "from_string",
 ]
-
-
-def from_string(spec: str) -> Model:
-    """Make the model that `provider:name` names."""
-    raise UsageError(f"Unknown provider in {spec!r}.")

@@ -1,0 +1,70 @@
+"""Several models as one: the next takes over when one is unavailable."""
+
+import logging
+import time
+from dataclasses import replace
+
+from sureloop.concurrency import invoke
+from sureloop.errors import ModelError, UsageError
+from sureloop.models.base import Model, Reply, Request
+from sureloop.models.hosted import Hosted
+from sureloop.models.strings import from_string
+from sureloop.models.wire import Watched
+
+log = logging.getLogger("sureloop.models")
+
+RETRY_SECONDS = 2  # How long a hosted model may spend on retries while another could answer.
+
+
+class Fallback:
+    """Asks each model in turn until one is available, at any step of a run.
+
+    A model that was unavailable goes to the back of the line for `cooldown` seconds. Any other
+    failure, such as a wrong key, fails the run, so that it is seen and mended.
+    """
+
+    def __init__(self, *models: Model | str, cooldown: float = 30) -> None:
+        self.models = [from_string(model) if isinstance(model, str) else model for model in models]
+        if not models or not all(hasattr(model, "reply") for model in self.models):
+            raise UsageError('Give Fallback its models, as in Fallback("openai:A", "anthropic:B").')
+        self.name = _name(self.models[0])
+        self._cooldown = cooldown
+        self._resting_until = [0.0] * len(models)
+
+    def __repr__(self) -> str:
+        return f"Fallback({', '.join(map(_name, self.models))})"
+
+    @property
+    def priced(self) -> bool:
+        return all(getattr(model, "priced", False) for model in self.models)
+
+    async def reply(self, request: Request) -> Reply:
+        now = time.monotonic()
+        order = sorted(range(len(self.models)), key=lambda n: self._resting_until[n] > now)
+        sink = Watched(request.stream) if request.stream else None
+        failures = []
+        for n in order:
+            model, deadline = self.models[n], request.deadline
+            if n != order[-1] and isinstance(model, Hosted):  # To these it bounds retries alone.
+                deadline = min(deadline, time.monotonic() + RETRY_SECONDS)
+            try:
+                reply: Reply = await invoke(
+                    model.reply, replace(request, deadline=deadline, stream=sink)
+                )
+            except ModelError as error:
+                if error.reason != "model_unavailable":
+                    raise
+                log.warning("model=%s is unavailable", _name(model))
+                self._resting_until[n] = time.monotonic() + self._cooldown
+                failures.append(str(error))
+                if sink:
+                    sink.discard()
+            else:
+                self._resting_until[n] = 0
+                unnamed = isinstance(reply, Reply) and not reply.model
+                return replace(reply, model=_name(model)) if unnamed else reply
+        raise ModelError(f"No model is available. {' '.join(failures)}", "model_unavailable")
+
+
+def _name(model: Model) -> str:
+    return str(getattr(model, "name", type(model).__name__))

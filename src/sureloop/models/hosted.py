@@ -1,0 +1,361 @@
+"""A model behind HTTP, whatever its protocol: keys, history, retries, prices and error lines."""
+
+import asyncio
+import logging
+import random
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+from urllib.parse import urlsplit
+
+from sureloop.concurrency import in_thread, invoke
+from sureloop.errors import Failure, ModelError, UsageError
+from sureloop.models import json_mode, prices
+from sureloop.models.base import Message, Reply, Request, Results, ToolSpec, Usage
+from sureloop.models.faults import Fault, one_line
+from sureloop.models.providers import PROVIDERS, Provider, first_set, provider_at
+from sureloop.models.transport import Endpoint, Timeout
+from sureloop.models.wire import EMPTY, CallIds, ReplyReader, Watched, items
+from sureloop.text import dumps
+
+log = logging.getLogger("sureloop.models")
+
+FIRST_BACKOFF_SECONDS = 0.5
+MAX_BACKOFF_SECONDS = 8
+MAX_RETRY_AFTER_SECONDS = 120
+_OURS = {"model", "messages", "input", "system", "instructions", "tools", "n"}
+_BAD_URL = "The base URL must look like https://host/v1, with no user name or password in it."
+
+
+class Hosted(ABC):
+    """A model behind HTTP. A subclass gives one protocol's shapes.
+
+    Args:
+        model: The provider's name for the model.
+        base_url: The API's address. Unless it is a known provider's own, no key is read from
+            the environment.
+        api_key: The key, or a function that gives it, called before each attempt.
+        timeout: Seconds for one attempt, or a `Timeout` for each of its parts.
+        settings: More fields for each request, sent as given. None removes a default.
+        tool_mode: "native" tool calling, "json" for a model without it, or "auto" to switch
+            from the first to the second when the server says so.
+        price: Dollars for a million tokens, as a `Price` or `(input, output)`.
+        retries: Further attempts after a temporary failure.
+        headers: More headers for each request.
+        provider: Whose address, key and prices to use, as in a model string.
+    """
+
+    protocol: ClassVar[str]
+    _reader: ClassVar[type[ReplyReader]]
+    _home: ClassVar[str] = "openai"
+    _history_field: ClassVar[bytes] = b"messages"
+    _default_settings: ClassVar[Mapping[str, Any]] = {}
+    _default_headers: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(
+        self,
+        model: str,
+        base_url: str | None = None,
+        api_key: str | Callable[[], str | Awaitable[str]] | None = None,
+        *,
+        timeout: float | Timeout = 600,
+        settings: Mapping[str, Any] | None = None,
+        tool_mode: Literal["auto", "native", "json"] = "auto",
+        price: prices.Price | tuple[float, float] | None = None,
+        retries: int = 3,
+        headers: Mapping[str, str] | None = None,
+        provider: str | None = None,
+    ) -> None:
+        if not isinstance(model, str) or not model.strip():
+            raise UsageError("Give the model's name, as in ollama:qwen3.")
+        if tool_mode not in ("auto", "native", "json"):
+            raise UsageError(f'tool_mode is "auto", "native" or "json", not {tool_mode!r}.')
+        if not isinstance(retries, int) or retries < 0:
+            raise UsageError("retries is a whole number, 0 or more.")
+        if taken := _OURS.intersection(settings or ()):
+            raise UsageError(f"Remove {min(taken)!r} from settings: the agent sets it.")
+        if isinstance(price, tuple | list) and 2 <= len(price) <= 4:
+            price = prices.Price(*price)
+        if not isinstance(price, prices.Price | None):
+            raise UsageError("Give price=(input, output), in US dollars for a million tokens.")
+        self._provider = self._choose_provider(provider, base_url)
+        self.model = model
+        self.name = f"{self._provider.name}:{model}"
+        self.tool_mode = tool_mode
+        self._price = price
+        self._api_key = api_key
+        self._retries = retries
+        self._timeout = timeout if isinstance(timeout, Timeout) else Timeout(total=timeout)
+        self._extra_headers = dict(headers or {})
+        self._endpoint: Endpoint | None = None
+        self._key = ""
+        self._headers: dict[str, str] = {}
+        self._configure({**self._default_settings, **self._provider.settings, **(settings or {})})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def _choose_provider(self, name: str | None, base_url: str | None) -> Provider:
+        if name is not None and name not in PROVIDERS:
+            raise UsageError(f"Unknown provider {name!r}. Use one of {', '.join(PROVIDERS)}.")
+        named = PROVIDERS[name or self._home]
+        if base_url is None:
+            return named
+        try:
+            if not re.match(r"https?://[^/@]+(/|$)", base_url) or urlsplit(base_url).port == 0:
+                raise ValueError
+        except (ValueError, TypeError):
+            raise UsageError(_BAD_URL) from None
+        owner = provider_at(base_url, self.protocol)
+        if name and owner is not named:  # Its ways and its prices, but not its key.
+            owner = replace(named, key_variables=(), needs_key=False)
+        return replace(owner, url=base_url, url_variables=())
+
+    def _configure(self, settings: dict[str, Any]) -> None:
+        """Encode the fields that every request starts with, streamed and not."""
+        self._settings = settings
+        fields = {"model": self.model} | {k: v for k, v in settings.items() if v is not None}
+        self._streamed_start = b"{" + items({"stream": True} | fields)
+        fields.pop("stream_options", None)
+        self._whole_start = b"{" + items(fields)
+
+    # What a protocol supplies.
+
+    @abstractmethod
+    def _path(self, base: str) -> str:
+        """The path to post to, given the base URL's."""
+
+    @abstractmethod
+    def _add_instructions(self, text: str, fields: list[bytes], history: list[bytes]) -> None:
+        """Add the instructions to a request's fields, or else to its messages."""
+
+    @abstractmethod
+    def _encode_tool(self, tool: ToolSpec) -> bytes: ...
+
+    @abstractmethod
+    def _encode_reply(self, reply: Reply, ids: Sequence[str], native: Any) -> bytes: ...
+
+    @abstractmethod
+    def _encode_results(self, results: Results, ids: Sequence[str]) -> bytes: ...
+
+    @abstractmethod
+    def _constrain(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """The fields that hold a reply to a JSON Schema."""
+
+    def _adapt(self, fault: Fault, sent: bytes) -> bool:
+        """Change later requests so as to avoid `fault`, and say whether to try again."""
+        return False
+
+    # Asking.
+
+    async def reply(self, request: Request) -> Reply:
+        """Ask for the next reply, and again after a failure that may pass."""
+        endpoint = self._endpoint or self._connect()
+        sink = Watched(request.stream) if request.stream else None
+        wasted: list[Usage] = []  # Attempts that broke are billed too.
+        retries = 0
+        while True:
+            as_json = self.tool_mode == "json"
+            enveloped = as_json and json_mode.applies(request)
+            write = sink.write if sink else None
+            reader = self._reader(
+                json_mode.listen(write, request) if write and enveloped else write
+            )
+            body = self._body(request, as_json)
+            try:
+                await endpoint.post(await self._authorize(), body, reader)
+            except Fault as fault:
+                if sink:
+                    sink.discard()
+                wasted.append(reader.usage)
+                if fault.kind in ("bad_call", "refusal"):
+                    return self._rejected(fault, wasted)
+                if self._switch_to_json(fault, as_json) or self._adapt(fault, body):
+                    continue
+                wait = _backoff(retries) if fault.retry_after is None else fault.retry_after
+                allowed = min(MAX_RETRY_AFTER_SECONDS, request.deadline - time.monotonic())
+                if not fault.temporary or retries == self._retries or wait >= allowed:
+                    raise self._explain(fault, endpoint) from None
+                retries += 1
+                log.info("model=%s retry=%d wait=%.2fs", self.name, retries, wait)
+                await asyncio.sleep(wait)
+            else:
+                reply = self._finish(reader, wasted)
+                if enveloped:
+                    reply = json_mode.read(reply, request)
+                if sink and not sink.written and reply.text and not reply.problem:
+                    sink.write(reply.text)
+                return reply
+
+    def _switch_to_json(self, fault: Fault, as_json: bool) -> bool:
+        if fault.kind != "no_tools" or as_json or self.tool_mode == "native":
+            return False
+        log.info("model=%s has no tool calling: using tool_mode=json", self.name)
+        self.tool_mode = "json"
+        return True
+
+    def _finish(self, reader: ReplyReader, wasted: list[Usage]) -> Reply:
+        text, usage = "".join(reader.text), self._bill(reader.usage, *wasted)
+        if reader.refusal:
+            return Reply(text, usage=usage, model=self.name, refusal=True)
+        if reader.problem:  # Half a call must not run, and half a thought cannot go back.
+            return Reply(text, usage=usage, model=self.name, problem=reader.problem)
+        native = {self.protocol: reader.native} if reader.native else None
+        return Reply(text, tuple(reader.calls), usage, self.name, native)
+
+    def _rejected(self, fault: Fault, spent: list[Usage]) -> Reply:
+        said, usage = self._quote(fault), self._bill(*spent)
+        if fault.kind == "refusal":
+            return Reply(said, usage=usage, model=self.name, refusal=True)
+        problem = f"The provider refused your reply ({said}). Correct it and try again."
+        return Reply(usage=usage, model=self.name, problem=problem)
+
+    # The address and the key, read on first use.
+
+    def _connect(self) -> Endpoint:
+        try:
+            self._endpoint = Endpoint(self._provider.base_url(), self._path, self._timeout)
+        except ValueError:
+            check = " and ".join([*self._provider.url_variables, "the proxy variables"])
+            raise ModelError(f"{self.name}: {_BAD_URL} Check {check}.") from None
+        if self._in_price_table:  # The table loads while the first request is on its way.
+            in_thread(self._pricer)
+        return self._endpoint
+
+    async def _authorize(self) -> dict[str, str]:
+        if callable(self._api_key):
+            key = await invoke(self._api_key)
+        elif self._headers:
+            return self._headers
+        else:
+            key = self._api_key or first_set(self._provider.key_variables)
+        if not isinstance(key, str) or not re.fullmatch(r"\s*[!-~]*\s*", key):
+            raise ModelError(f"{self.name}: the key is not one word of ASCII. {self._key_mend}")
+        key = key.strip()
+        if not key and self._provider.needs_key:
+            raise ModelError(f"{self.name}: there is no API key. {self._key_mend}")
+        headers = {"Content-Type": "application/json", **self._default_headers}
+        if key and self._provider.key_header != "Authorization" and not callable(self._api_key):
+            headers[self._provider.key_header] = key
+        elif key:
+            headers["Authorization"] = f"Bearer {key}"
+        self._key, self._headers = key, headers | self._extra_headers
+        return self._headers
+
+    @property
+    def _key_mend(self) -> str:
+        if self._api_key or not self._provider.key_variables:
+            return "Pass a valid key as api_key=."
+        return f"Set {self._provider.key_variables[0]} to a valid key."
+
+    # Requests, joined from parts that are each encoded once.
+
+    def _body(self, request: Request, as_json: bool) -> bytes:
+        streamed = self._settings.get("stream", request.stream is not None)
+        fields = [self._streamed_start if streamed else self._whole_start]
+        instructions = request.instructions
+        if as_json and json_mode.applies(request):
+            instructions = json_mode.instructions(request)
+            fields.append(items(self._constrain(json_mode.schema(request))))
+        elif request.tools:
+            tools = [tool.encoded(self.protocol, self._encode_tool) for tool in request.tools]
+            fields.append(b'"tools":[%b]' % b",".join(tools))
+        history = self._history(request.messages, as_json) or [b""]
+        if instructions.strip():
+            self._add_instructions(instructions, fields, history)
+        fields.append(b'"%b":[%b' % (self._history_field, history[0]))
+        history[0] = b",".join(fields)
+        history[-1] += b"]}"
+        return b",".join(history)
+
+    def _history(self, messages: Sequence[Message], as_json: bool) -> list[bytes]:
+        key = f"{self.protocol} {as_json} {self.name}"
+        parts: list[bytes] = []
+        ids = CallIds(messages, self.name)
+
+        def encode(message: Message) -> bytes:
+            if as_json:
+                message = json_mode.as_plain(message)
+            if isinstance(message, Results):
+                return self._encode_results(message, ids.at(len(parts) - 1))
+            if isinstance(message, Reply):
+                own = message.model == self.name and isinstance(message.native, dict)
+                native = message.native.get(self.protocol) if own else None
+                return self._encode_reply(
+                    message, ids.at(len(parts)) if message.calls else (), native
+                )
+            return dumps(
+                {"role": "user", "content": message.text if message.text.strip() else EMPTY}
+            )
+
+        for message in messages:
+            parts.append(message.encoded(key, encode))
+        return parts
+
+    # Prices.
+
+    @property
+    def priced(self) -> bool:
+        """Whether replies carry a cost, which `Limits.cost_usd` needs."""
+        return self._pricer() is not None
+
+    @property
+    def _in_price_table(self) -> bool:
+        provider = self._provider
+        remote = provider.name not in ("local", "ollama") and provider.url.startswith("https:")
+        return not self._price and (provider.prices is not None or remote)
+
+    def _pricer(self) -> prices.Pricer | None:
+        if not self._in_price_table:
+            return self._price.cost if self._price else None
+        listed_as = self._provider.prices
+        url = self._provider.url if listed_as is None else None
+        return prices.listed(self.model, listed_as or None, url)
+
+    def _bill(self, usage: Usage, *more: Usage) -> Usage:
+        if cost := self._pricer():
+            usage = replace(usage, cost_usd=cost(usage))
+        return sum(map(self._bill, filter(lambda other: other.tokens, more)), usage)
+
+    # Errors.
+
+    def _quote(self, fault: Fault) -> str:
+        secrets = [word for value in self._extra_headers.values() for word in value.split()]
+        return one_line(fault.detail, [self._key, *secrets]).rstrip(".")
+
+    def _explain(self, fault: Fault, endpoint: Endpoint) -> ModelError:
+        """One line with the cause and the mend."""
+        provider, said, at = self._provider, self._quote(fault), endpoint.origin
+        reason: Failure = "model_unavailable" if fault.temporary else "model_error"
+        match fault.kind:
+            case "key":  # The server's words are left out: they often repeat part of the key.
+                cause = "refused the API key" if self._key else "wants an API key"
+                line = f"{at} {cause}. {self._key_mend}"
+                self._headers = {}  # A mended key is read on the next request.
+            case "quota":
+                line = f"the account is out of credit ({said}). Add credit or raise its limit."
+            case "unknown_model":
+                line = f"{at} has no such model ({said}). {provider.unknown_model}"
+            case "overflow":
+                reason = "context_overflow"
+                line = f"the request is too long ({said}). Send less, or use a larger model."
+            case "no_tools":
+                line = f'the model cannot call tools ({said}). Use another, or tool_mode="json".'
+            case "unreachable":
+                line = f"cannot reach {at} ({said}). {provider.unreachable}"
+            case "temporary":
+                line = f"{at} is unavailable ({said}). Try again later."
+            case "address":
+                check = "".join(f" ({name})" for name in provider.url_variables)
+                line = f"{at} did not answer as a model API ({said}). Check the base URL{check}."
+            case _:
+                line = f"the request was refused ({said}). Check the model and its settings."
+        return ModelError(f"{self.name}: {line}", reason)
+
+
+def _backoff(retries: int) -> float:
+    longest = min(FIRST_BACKOFF_SECONDS * 2.0 ** min(retries, 10), MAX_BACKOFF_SECONDS)
+    return random.uniform(longest / 2, longest)

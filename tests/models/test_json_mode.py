@@ -1,0 +1,101 @@
+"""Tool calling for models that have none."""
+
+import asyncio
+import json
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models.support import PROTOCOLS, WEATHER, Listener, answered, ask, play
+from pydantic import BaseModel
+
+from sureloop.models import ModelError, ToolSpec, json_mode
+from sureloop.testing.provider import StandIn, Turn, error
+
+CALL = '{"tool": "weather", "arguments": {"city": "Oslo"}}'
+NO_TOOLS = error(400, "library/small:latest does not support tools")
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_a_call_and_then_a_streamed_answer(protocol):
+    listener = Listener()
+    with StandIn(CALL, '{"answer": "It is \\"sunny\\" in Oslo."}') as provider:
+        model = provider.model(protocol, tool_mode="json")
+        first = await model.reply(ask(stream=listener))
+        assert listener.deltas == []
+        second = await model.reply(ask(*answered(first), stream=listener))
+    assert [(c.tool, json.loads(c.arguments)) for c in first.calls] == [
+        ("weather", {"city": "Oslo"})
+    ]
+    assert second.text == listener.text == 'It is "sunny" in Oslo.'
+    assert len(listener.deltas) > 1
+    sent = json.dumps(provider.requests[1].body)
+    assert "tools" not in provider.requests[1].body
+    assert "json_schema" in sent and WEATHER.description in sent and "Sunny" in sent
+
+
+async def test_each_request_extends_the_one_before():
+    with StandIn(then=CALL) as provider:
+        model = provider.model(tool_mode="json")
+        await model.reply(ask(*answered(await model.reply(ask()))))
+    first, second = (request.body["messages"] for request in provider.requests)
+    assert second[: len(first)] == first
+
+
+async def test_switches_once_when_the_server_has_no_tools():
+    with StandIn(then=lambda got: NO_TOOLS if "tools" in got.body else CALL) as provider:
+        model = provider.model(retries=0)
+        replies = await asyncio.gather(*(model.reply(ask()) for _ in range(5)))
+        provider.requests.clear()
+        replies.append(await model.reply(ask()))
+    assert all(reply.calls for reply in replies)
+    assert len(provider.requests) == 1
+
+
+@pytest.mark.parametrize("mode", ["native", "auto"])
+async def test_a_server_that_keeps_refusing_fails_the_run(mode):
+    with pytest.raises(ModelError, match="cannot call tools"):
+        await play("chat", NO_TOOLS, NO_TOOLS, tool_mode=mode)
+
+
+@pytest.mark.parametrize(
+    "reply", ["I will look.", "[]", CALL[:-1], '{"tool": 5}', Turn(CALL, cut_off=True)]
+)
+async def test_anything_else_is_a_problem(reply):
+    reply = await play("chat", reply, tool_mode="json")
+    assert reply.problem and not reply.calls
+
+
+class Place(BaseModel):
+    name: str
+    within: "Place | None" = None
+
+
+async def test_a_typed_answer_with_schemas_that_refer_to_themselves():
+    nested = {"properties": {"n": {"type": "integer"}, "next": {"$ref": "#"}}, "type": "object"}
+    tools = [ToolSpec("go", "", Place.model_json_schema()), ToolSpec("count", "", nested)]
+    place, listener = {"name": "Oslo", "within": {"name": "Norway"}}, Listener()
+    with StandIn(json.dumps({"answer": place})) as provider:
+        request = ask(tools=tools, output_schema=Place.model_json_schema(), stream=listener)
+        reply = await provider.model(tool_mode="json").reply(request)
+    assert json.loads(reply.text) == json.loads(listener.text) == place
+
+    schema = provider.requests[0].body["response_format"]["json_schema"]["schema"]
+    allowed = jsonschema.Draft202012Validator(schema).is_valid
+    assert allowed({"answer": place})
+    assert allowed({"tool": "go", "arguments": place})
+    assert allowed({"tool": "count", "arguments": {"next": {"n": 1}}})
+    assert not allowed({"tool": "count", "arguments": {"next": {"n": "one"}}})
+    assert not allowed({"tool": "other", "arguments": {}})
+    assert not allowed({"answer": {"name": "Oslo", "within": {}}})
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.text(), st.integers(1, 9), st.booleans())
+def test_an_answer_streams_exactly_however_it_is_split(answer, size, escaped):
+    heard, written = [], json.dumps({"answer": answer}, ensure_ascii=escaped)
+    take = json_mode.listen(heard.append, ask())
+    for at in range(0, len(written), size):
+        take(written[at : at + size])
+    assert "".join(heard) == answer
