@@ -1,0 +1,96 @@
+"""Four tools, each made for one job at the desk. They get the `Desk` from `ctx.deps`."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from sureloop import Context, NotFound, Tool, ToolError, tool
+from sureloop.demos.support.service import (
+    Action,
+    Customer,
+    Desk,
+    Plan,
+    Refused,
+    Status,
+    UnknownCustomer,
+)
+
+ADDRESS = r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}"
+
+
+def _one_address(text: str) -> str:
+    if not re.fullmatch(ADDRESS, text):
+        raise ValueError("give one email address alone. search_users finds it from a name")
+    return text.lower()
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("write the text of the email")
+    return text
+
+
+Email = Annotated[str, AfterValidator(_one_address)]
+Message = Annotated[str, AfterValidator(_not_blank)]
+
+
+@tool(effect="read")
+def search_users(
+    ctx: Context, text: str = "", plan: Plan | None = None, status: Status | None = None
+) -> str:
+    """List customers by plan, status or name.
+
+    Args:
+        text: Part of a name or email.
+    """
+    with _desk(ctx) as desk:
+        found = desk.search(text, plan, status)
+    if not found:
+        return "No customers match." + (" `text` matches only names and emails." if text else "")
+    lines = [f"- {c.name} ({c.email}): {c.plan}, {c.status}" for c in found]
+    return "\n".join([f"Found {len(found)}:", *lines, "For dates, use get_user_details."])
+
+
+@tool(effect="read")
+def get_user_details(ctx: Context, email: Email) -> str:
+    """Get one customer's plan, status and dates."""
+    with _desk(ctx) as desk:
+        customer = desk.customer(email)
+    return f"{customer.name} ({email}): {subscription(customer)}, joined on {customer.joined}."
+
+
+@tool(effect="write")
+def notify_customer(ctx: Context, email: Email, message: Message) -> str:
+    """Send one customer an email."""
+    with _desk(ctx) as desk:
+        return f"Email sent to {desk.send(email, message).name} ({email})."
+
+
+@tool(effect="idempotent")
+def update_subscription(ctx: Context, email: Email, action: Action) -> str:
+    """Cancel, renew or switch one customer's subscription."""
+    with _desk(ctx) as desk:
+        customer = desk.update(email, action, key=ctx.key)
+    return f"Updated {customer.name} ({email}): {subscription(customer)}."
+
+
+TOOLS: list[Tool[..., Any]] = [search_users, get_user_details, notify_customer, update_subscription]
+
+
+def subscription(customer: Customer) -> str:
+    ends = "ends" if customer.status == "active" else "ended"
+    return f"{customer.plan}, {customer.status}, {ends} on {customer.ends}"
+
+
+@contextmanager
+def _desk(ctx: Context) -> Iterator[Desk]:
+    """Both of the service's refusals mean that nothing changed, which the runtime must be told."""
+    try:
+        yield ctx.deps
+    except UnknownCustomer as error:
+        raise NotFound(f"{error} Find the address with search_users.") from None
+    except Refused as error:
+        raise ToolError(str(error)) from None
