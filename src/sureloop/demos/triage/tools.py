@@ -1,0 +1,82 @@
+"""Four narrow tools with typed results. They get the `Tracker` from `ctx.deps`."""
+
+import re
+import sqlite3
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from sureloop import Context, Handoff, NotFound, Tool, Unavailable, tool
+from sureloop.demos.triage.export import Number, State
+from sureloop.demos.triage.tracker import Counts, Hits, Issue, Tracker, words
+
+
+def _searchable(query: str) -> str:
+    words(query)
+    return query
+
+
+Query = Annotated[str, Field(max_length=200), AfterValidator(_searchable)]
+
+
+class Posted(BaseModel):
+    summary_number: int
+
+
+def scan_titles(ctx: Context, args: Any) -> Hits:
+    tracker: Tracker = ctx.deps
+    return tracker.scan_titles(args.query, args.state)
+
+
+@tool(effect="read", timeout=10, fallback=scan_titles)
+def search_issues(ctx: Context, query: Query, state: State | None = None) -> Hits:
+    """Find the issues that hold every word of a short query."""
+    tracker: Tracker = ctx.deps
+    try:
+        return tracker.search(query, state)
+    except sqlite3.OperationalError:
+        raise Unavailable("The search index is busy.") from None
+
+
+@tool(effect="read", timeout=2)
+def read_issue(ctx: Context, number: Number) -> Issue:
+    """Read one issue and its latest comments."""
+    tracker: Tracker = ctx.deps
+    if issue := tracker.issue(number):
+        return issue
+    raise NotFound(f"There is no issue #{number}. Find one with search_issues.")
+
+
+@tool(effect="read", timeout=10)
+def count_issues(ctx: Context, by: Literal["label", "state"], state: State | None = None) -> Counts:
+    """Count all issues by label or by state."""
+    tracker: Tracker = ctx.deps
+    try:
+        return tracker.count(by, state)
+    except sqlite3.DatabaseError:  # Neither a retry nor the model can mend the tracker.
+        raise Handoff(f"The tracker cannot count issues by {by}. What are the counts?") from None
+
+
+def rests_on_sources(ctx: Context, args: Any) -> bool:
+    """Answer checks come too late for a post, so its sources are checked here."""
+    seen = {
+        str(issue["number"])
+        for c in ctx.calls
+        if c.outcome == "ok" and isinstance(c.result, dict)
+        for issue in c.result.get("best", [c.result])
+        if "number" in issue
+    }
+    sources = set(re.findall(r"#(\d+)", args.text))
+    return bool(sources) and sources <= seen
+
+
+@tool(effect="idempotent", permit=rests_on_sources)
+def post_summary(
+    ctx: Context, text: Annotated[str, Field(min_length=1, max_length=10_000)]
+) -> Posted:
+    """Post a summary, if asked to. It must cite issues that you found, as #NUMBER, and no other."""
+    tracker: Tracker = ctx.deps
+    return Posted(summary_number=tracker.post(text, key=ctx.key))
+
+
+TOOLS: list[Tool[..., Any]] = [search_issues, read_issue, count_issues, post_summary]
