@@ -1,0 +1,43 @@
+"""LLM agents that take real actions: validated, approved, crash-safe, never twice."""
+
+from sureloop.agent import Agent
+from sureloop.errors import (
+    DecisionError,
+    Denied,
+    Handoff,
+    NotFound,
+    RunBusy,
+    StoreError,
+    SureloopError,
+    ToolError,
+    Unavailable,
+    UnknownRun,
+    UsageError,
+)
+from sureloop.events import Pending
+from sureloop.limits import Limits
+from sureloop.run import Call, Run
+from sureloop.tools import Context, Tool, ask_person, tool
+
+__all__ = [
+    "Agent",
+    "Call",
+    "Context",
+    "DecisionError",
+    "Denied",
+    "Handoff",
+    "Limits",
+    "NotFound",
+    "Pending",
+    "Run",
+    "RunBusy",
+    "StoreError",
+    "SureloopError",
+    "Tool",
+    "ToolError",
+    "Unavailable",
+    "UnknownRun",
+    "UsageError",
+    "ask_person",
+    "tool",
+]

@@ -121,7 +121,8 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     """Wait for a coroutine from blocking code, even under a running event loop."""
     loop = background_loop()
     if asyncio._get_running_loop() is loop:  # Waiting here for this very loop would never end.
-        return in_thread(asyncio.run, coroutine).result()
+        aside: Future[T] = in_thread(asyncio.run, coroutine)
+        return aside.result()
     tasks: list[asyncio.Task[T]] = []
     ended = threading.Event()
 

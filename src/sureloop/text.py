@@ -6,6 +6,9 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
+from sureloop.errors import UsageError
+from sureloop.limits import MAX_ID_CHARS
+
 _NOT_PLAIN = re.compile(r"[^\n\t -~]")
 # Unicode counts these as printable, but they draw nothing.
 _BLANK = re.compile(
@@ -49,3 +52,13 @@ def visible(text: str) -> str:
         return char if shows else char.encode("unicode_escape").decode()
 
     return _NOT_PLAIN.sub(spell, text)
+
+
+def is_id(value: object) -> bool:
+    """Whether a value may name a run, a user or the like, in a store, a log or a URL."""
+    return isinstance(value, str) and 0 < len(value) <= MAX_ID_CHARS and value.isprintable()
+
+
+def require_id(name: str, value: object) -> None:
+    if not is_id(value):
+        raise UsageError(f"{name} must be a string of 1 to {MAX_ID_CHARS} printable characters.")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from sureloop.text import dumps
 
 if TYPE_CHECKING:
-    from sureloop.run import Call, Outcome
+    from sureloop.events import Outcome
+    from sureloop.run import Call
 
 
 @dataclass(frozen=True)

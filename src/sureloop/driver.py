@@ -1,0 +1,150 @@
+"""The driver: the one holder of a run, who appends to it and waits on its behalf."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sureloop.concurrency import invoke
+from sureloop.errors import StoreError
+from sureloop.events import Event, Halted
+from sureloop.history import History
+from sureloop.journal import Journal
+from sureloop.observers import TextRelay
+from sureloop.state import State
+
+if TYPE_CHECKING:
+    from sureloop.agent import Agent
+
+Ending = tuple[Any, BaseException | None]  # What a function returned, or else raised.
+
+
+class Interrupted(Exception):
+    """The deadline, a cancel or the caller's leaving cut a step short. Nothing is lost by it."""
+
+
+class Driver:
+    def __init__(
+        self,
+        agent: "Agent[Any]",
+        journal: Journal,
+        leaving: asyncio.Future[None],
+        parent: "Driver | None",
+        others: tuple[list[State], list[State]],
+    ) -> None:
+        self.agent, self.journal, self.state = agent, journal, journal.state
+        self.leaving = leaving  # Done once the caller has stopped waiting for the run.
+        self.parent = parent
+        self.earlier, self.later = others
+        self.toolbox = agent.toolbox
+        self.history = History(self.earlier, self.state)
+        listeners = [o for o in journal.observers if o.wants_text and parent is None]
+        self.relay = TextRelay(listeners, self.state) if listeners else None
+        self._zero = time.monotonic() - self.state.seconds
+
+    @property
+    def deadline(self) -> float:
+        return self._zero + self.state.limits.seconds
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() >= self.deadline
+
+    async def record(
+        self, *events: Event, when: Callable[[], object] = lambda: True, ended_too: bool = False
+    ) -> bool:
+        """Append, unless the run was cancelled meanwhile or `when` has ceased to hold."""
+        return await self.journal.append(
+            *events,
+            when=lambda: (ended_too or not self.state.ended) and when(),
+            elapsed=math.ceil((time.monotonic() - self._zero) * 1e4) / 1e4,
+        )
+
+    async def stop_at(self, limit: str) -> None:
+        await self.record(Halted(status="stopped", reason=limit))
+
+    async def fail(self, reason: str, detail: str) -> None:
+        await self.record(Halted(status="failed", reason=reason, detail=detail))
+
+    def check_interrupted(self) -> None:
+        if self.leaving.done() or self.state.ended or self.out_of_time:
+            raise Interrupted
+
+    async def pause(self, seconds: float) -> None:
+        await self.attend(asyncio.sleep, seconds)
+
+    async def attend(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        timeout: float = math.inf,
+        late: Callable[[Any], object] | None = None,
+    ) -> Ending:
+        """Run a model's or a user's function for as long as the run allows.
+
+        Only a write passes `late`. It is left to finish if the run is cancelled or the caller
+        leaves, and if time runs out, `late` gets whatever it returns afterwards.
+        """
+        if not late:
+            self.check_interrupted()
+        task = asyncio.create_task(_ending(function, args, late))
+        awaited: set[asyncio.Future[Any]] = {task} if late else {task, self.leaving}
+        until, patience = min(time.monotonic() + timeout, self.deadline), 0.25
+        try:
+            while (left := until - time.monotonic()) > 0:
+                await asyncio.wait(
+                    awaited, timeout=min(left, patience), return_when=asyncio.FIRST_COMPLETED
+                )
+                if task.done():
+                    return task.result()
+                if not late:  # Another process may have cancelled the run.
+                    patience = min(patience * 2, 2)
+                    await self._look_up()
+                    self.check_interrupted()
+            if task.done() and not task.cancelled():
+                return task.result()
+        finally:
+            if task.cancel() and late:
+                task.add_done_callback(lambda _: _hand_on(task, late))
+        if self.out_of_time:
+            raise Interrupted
+        return None, TimeoutError()
+
+    async def _look_up(self) -> None:
+        try:
+            await self.journal.refresh()
+        except StoreError:
+            return  # The next append will say so, if the store is still away by then.
+        self.journal.check_claim()
+
+    async def kin(self) -> list[State]:
+        """The other runs whose writes this one must not repeat: its conversation and its tree."""
+        root = self
+        while root.parent:
+            root = root.parent
+        states = [*root.earlier, *root.later, root.state]
+        for state in states:
+            for call in state.delegations:
+                child = Journal(self.journal.store, call.child or "")
+                if child.run_id != self.journal.run_id and await child.refresh():
+                    states.append(child.state)
+            if state is root.state and root is not self:
+                states.append(self.state)
+        return [state for state in states if state is not self.state]
+
+
+async def _ending(
+    function: Callable[..., Any], args: tuple[Any, ...], late: Callable[[Any], object] | None
+) -> Ending:
+    try:
+        return await invoke(function, *args, late=late), None
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # SystemExit too: whatever a tool does ends as a status.
+        return None, error
+
+
+def _hand_on(task: "asyncio.Task[Ending]", late: Callable[[Any], object]) -> None:
+    if not task.cancelled() and not task.exception() and task.result()[1] is None:
+        late(task.result()[0])

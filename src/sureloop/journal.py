@@ -1,0 +1,194 @@
+"""One run's events in a store, and their fold, kept in step.
+
+Anyone may append. Each append names the position that it expects, so of two writers one loses,
+reads what it missed, and decides again.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sureloop import clock
+from sureloop import events as ev
+from sureloop.calls import CallState
+from sureloop.errors import RunBusy, StoreError, UnknownRun, log
+from sureloop.observers import Observer, publish
+from sureloop.run import Run
+from sureloop.state import State
+from sureloop.stores import Claim, Store, Summary
+from sureloop.text import is_id
+
+
+class Journal:
+    def __init__(self, store: Store, run_id: str, observers: Sequence[Observer] = ()) -> None:
+        self.store = store
+        self.run_id = run_id
+        self.observers = observers
+        self.state = State()
+        self.claim: Claim | None = None  # Set while this is the driver's journal.
+        self.usurped = False
+        self._turn = asyncio.Lock()
+
+    async def load(self) -> "Journal":
+        """Read a run that must exist."""
+        if is_id(self.run_id):
+            await self.refresh()
+        if not self.state.events:
+            raise self._unknown()
+        return self
+
+    def _unknown(self) -> UnknownRun:
+        return UnknownRun(
+            f"There is no run {self.run_id!r} in {self.store.place}. Check the id and the store."
+        )
+
+    async def refresh(self) -> bool:
+        """Fold in what others have appended, and say whether there was any."""
+        async with self._turn:
+            return await self._catch_up()
+
+    async def _catch_up(self) -> bool:
+        known = len(self.state.events)
+        rows = await self.store.read(self.run_id, known)
+        for seq, row in enumerate(rows, known + 1):
+            try:
+                event = ev.decode(row, self.run_id, seq)
+                self.state.apply(event)
+            except (ValueError, KeyError, TypeError):
+                raise StoreError(
+                    f"Event {seq} of run {self.run_id} in {self.store.place} is damaged. "
+                    "Restore the store from a backup."
+                ) from None
+            self.usurped |= isinstance(event, ev.Resumed)
+        return bool(rows)
+
+    def check_claim(self) -> None:
+        if self.claim and (self.usurped or not self.claim.held()):
+            raise RunBusy(f"This process lost its hold on run {self.run_id}, and has stopped.")
+
+    async def append(
+        self, *events: ev.Event, when: Callable[[], object], elapsed: float | None = None
+    ) -> bool:
+        """Commit events, provided that `when()` holds of the run right up to them."""
+        state = self.state
+        async with self._turn:
+            while True:
+                self.check_claim()
+                if not when():
+                    return False
+                known, standing = len(state.events), (state.status, state.pending)
+                try:
+                    rows, closed = self._fold(events, elapsed)
+                    # The row is folded first because the summary must be in the same commit.
+                    same = known and standing == (state.status, state.pending)
+                    running = state.status == "running"
+                    if await self.store.append(
+                        self.run_id,
+                        known + 1,
+                        rows,
+                        summary=None if same and running else summarize(state),
+                        durable=not running or any(map(_must_outlast_power_loss, events)),
+                        claim=self.claim,
+                    ):
+                        break
+                except BaseException:
+                    state.refold(state.events[:known])
+                    raise
+                state.refold(state.events[:known])
+                if not await self._catch_up():
+                    raise self._unknown()
+        if closed and log.isEnabledFor(logging.INFO):
+            for call in closed:
+                _log_call(self.run_id, call)
+        for event in events if self.observers else ():
+            await publish(self.observers, event, state)
+        return True
+
+    def _fold(
+        self, events: Sequence[ev.Event], elapsed: float | None
+    ) -> tuple[list[str], list[CallState]]:
+        rows, closed = [], []
+        for event in events:
+            seq = len(self.state.events) + 1
+            # Nobody else has seen the event yet, so it is still frozen to all who will.
+            vars(event).update(run_id=self.run_id, seq=seq, at=clock.now(), elapsed=elapsed)
+            rows.append(ev.encode(event))
+            closed += self.state.apply(event)
+        return rows, closed
+
+    async def follow(self, since: int) -> AsyncIterator[ev.Event]:
+        """Each event after `since`, as it comes, for as long as the run runs or waits."""
+        pause = 0.0
+        while True:
+            for event in self.state.events[max(since, 0) :]:
+                since, pause = event.seq, 0
+                yield event
+            if self.state.status not in ("running", "waiting"):
+                return
+            pause = min(pause * 2 + 0.01, 0.25)
+            await asyncio.sleep(pause)
+            last = len(self.state.events) - 1
+            if not await self.refresh() and not await self.store.read(self.run_id, last):
+                return  # It was cancelled and deleted between two looks.
+
+    async def children(self) -> list["Journal"]:
+        """The child runs that have been started."""
+        children = [Journal(self.store, call.child or "") for call in self.state.delegations]
+        return [child for child in children if await child.refresh()]
+
+    async def snapshot(self) -> Run[Any]:
+        """The run with its children. A typed output is plain JSON here."""
+        run = self.state.freeze()
+        if self.state.delegations:
+            run = replace(run, children=tuple([await c.snapshot() for c in await self.children()]))
+        return run
+
+
+async def read_run(store: Store, run_id: str) -> Run[Any]:
+    """Read a run without its agent."""
+    return await (await Journal(store, run_id).load()).snapshot()
+
+
+def _must_outlast_power_loss(event: ev.Event) -> bool:
+    if isinstance(event, ev.Attempted):
+        return event.effect != "read"
+    if isinstance(event, ev.Finished):
+        return event.effect in ("write", "idempotent")
+    return isinstance(event, ev.Decided)
+
+
+def summarize(state: State) -> Summary:
+    outcomes: dict[str, dict[str, int]] = {}
+    for call in state.calls.values():
+        if call.outcome:
+            counts = outcomes.setdefault(call.tool[:64], {})
+            counts[call.outcome] = counts.get(call.outcome, 0) + 1
+    expiries = [item.expires_at for item in state.pending if item.expires_at]
+    started = state.started
+    return Summary(
+        id=started.run_id,
+        agent=started.agent,
+        user=started.user,
+        conversation=started.conversation,
+        parent=started.parent,
+        text=started.text[:200],
+        status=state.status,
+        reason=state.reason,
+        pending=state.pending,
+        created=started.at,
+        updated=state.events[-1].at,
+        due=0 if state.status == "running" else min(expiries, default=None),
+        seq=len(state.events),
+        steps=state.steps,
+        seconds=state.seconds,
+        usage=state.usage,
+        outcomes=outcomes,
+    )
+
+
+def _log_call(run_id: str, call: CallState) -> None:
+    tool = call.tool if call.effect else "?"  # An unlisted name is the model's own text.
+    line = "run=%s tool=%s outcome=%s seconds=%.3f retries=%d"
+    log.info(line, run_id, tool, call.outcome, call.seconds, max(call.attempts - 1, 0))

@@ -1,0 +1,133 @@
+"""Asking the model for its next reply, and judging an answer."""
+
+import base64
+import os
+import time
+from dataclasses import replace
+from typing import Any
+
+from sureloop.driver import Driver
+from sureloop.errors import ModelError, UsageError, describe
+from sureloop.events import Answered, Configured, Corrected, Event, Halted, Replied
+from sureloop.limits import MAX_CALLS_PER_REPLY, MAX_SHOWN_CHARS, MAX_TEXT_CHARS
+from sureloop.models.base import Reply, Request, ToolCall
+from sureloop.text import as_text, clean, shorten
+from sureloop.tools.schema import Invalid, parse_answer
+
+
+async def ask_model(driver: Driver) -> None:
+    agent, state = driver.agent, driver.state
+    if not await _configure(driver):
+        return
+    request = Request(
+        instructions=state.instructions or "",
+        messages=driver.history.messages(),
+        tools=driver.toolbox.specs,
+        output_schema=agent.answer_schema.json_schema if agent.answer_schema else None,
+        text=state.started.text,
+        calls=state.frozen_calls(),
+        deadline=driver.deadline,
+        stream=driver.relay,
+    )
+    if driver.relay:
+        driver.relay.written = False
+    began = time.monotonic()
+    reply, error = await driver.attend(agent.model.reply, request)
+    if not isinstance(reply, Reply):
+        await _model_failed(driver, error)
+        return
+    reply = _recordable(reply)
+    if driver.relay and not driver.relay.written:  # From a model that does not stream.
+        driver.relay.write(reply.text)
+    events: list[Event] = [Replied(reply=reply, seconds=round(time.monotonic() - began, 4))]
+    if reply.refusal:
+        detail = f"The model refused. {shorten(reply.text, 500)}".strip()
+        events.append(Halted(status="failed", reason="refusal", detail=detail))
+    await driver.record(*events)
+
+
+async def _configure(driver: Driver) -> bool:
+    """Journal what the model is about to be told, if it has changed."""
+    agent, state = driver.agent, driver.state
+    text: Any = agent.instructions
+    if callable(text):
+        text, error = await driver.attend(text, agent.context(state))
+        if not isinstance(text, str):
+            fault = describe(error) if error else f"{type(text).__name__} in place of text"
+            await driver.fail("model_error", f"The instructions function gave {fault}.")
+            return False
+    now = {
+        "instructions": agent.full_instructions(text),
+        "tools": driver.toolbox.record,
+        "labels": agent.labels,
+    }
+    changes: dict[str, Any] = {k: v for k, v in now.items() if v != getattr(state, k)}
+    return not changes or await driver.record(Configured(**changes))
+
+
+async def _model_failed(driver: Driver, error: BaseException | None) -> None:
+    if driver.relay:
+        driver.relay.discard()
+    if isinstance(error, UsageError):
+        raise error
+    if not isinstance(error, ModelError):
+        fault = f"raised {describe(error)}" if error else "returned something other than a Reply"
+        await driver.fail("model_error", f"The model {fault}.")
+    elif error.reason == "context_overflow" and (cut := driver.history.shorter()):
+        await driver.record(cut)
+    else:
+        await driver.fail(error.reason, clean(str(error)))
+
+
+def _recordable(reply: Reply) -> Reply:
+    """The reply with the runtime's own call ids, and within the limits of size."""
+    if len(reply.calls) > MAX_CALLS_PER_REPLY:
+        problem = f"Make at most {MAX_CALLS_PER_REPLY} calls at a time."
+        reply = replace(reply, calls=(), native=None, problem=problem)
+    calls = tuple(
+        ToolCall(
+            clean(call.tool[:200]),
+            clean(call.arguments[: MAX_TEXT_CHARS + 1]),  # Still too long, if it was.
+            clean(call.provider_id),
+            base64.b32encode(os.urandom(10))[:9].decode().lower(),
+        )
+        for call in (() if reply.refusal else reply.calls)
+    )
+    return replace(reply, text=clean(reply.text), calls=calls)
+
+
+async def judge_answer(driver: Driver, reply: Reply) -> None:
+    """Accept the answer, or send it back with what is wrong."""
+    try:
+        await driver.record(Answered(output=await _accepted(driver, reply)))
+    except Invalid as problem:
+        if driver.relay:
+            driver.relay.discard()
+        await driver.record(Corrected(text=clean(shorten(str(problem), MAX_SHOWN_CHARS))))
+    except ModelError as error:
+        await driver.fail(error.reason, str(error))
+
+
+async def _accepted(driver: Driver, reply: Reply) -> Any:
+    agent = driver.agent
+    if reply.problem or not reply.text.strip():
+        raise Invalid(reply.problem or "Your reply was empty. Call a tool, or give the answer.")
+    output = record = reply.text
+    if agent.answer_schema:
+        try:
+            output, record = agent.answer_schema.validate(parse_answer(reply.text))
+        except Invalid as error:
+            raise Invalid(f"Your answer does not fit the schema: {error}") from None
+    if not agent.checks:
+        return record
+    earlier = [run.started.text for run in driver.earlier]
+    earlier += [as_text(c.result) for run in driver.earlier for c in run.calls.values() if c.result]
+    run = replace(await driver.journal.snapshot(), earlier=tuple(earlier))
+    for check in agent.checks:
+        problem, fault = await driver.attend(check, run, output)
+        if fault or not isinstance(problem, str | None):
+            gave = describe(fault) if fault else f"{type(problem).__name__}, not text or None"
+            raise ModelError(f"An answer check gave {gave}.")
+        if problem:
+            raise Invalid(problem)
+    return record

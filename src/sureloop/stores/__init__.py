@@ -1,0 +1,42 @@
+"""Where journals are kept."""
+
+import os
+import threading
+from weakref import WeakValueDictionary
+
+from sureloop.errors import UsageError
+from sureloop.stores.base import Claim, Query, Store, Summary
+from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
+
+__all__ = ["Claim", "Query", "Store", "StoreSpec", "Summary", "open_store"]
+
+StoreSpec = str | os.PathLike[str] | Store | None
+
+# One object for each place: a process must hold a SQLite store's locks through one descriptor.
+_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
+_lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def open_store(spec: StoreSpec = None) -> Store:
+    """The store at a SQLite path or a `postgresql://` URL. It connects on first use."""
+    if isinstance(spec, Store):
+        return spec
+    place = os.fspath(spec or os.environ.get("SURELOOP_STORE") or DEFAULT_PATH)
+    if place == MEMORY:
+        return SQLiteStore(MEMORY)
+    kind: type[Store] = SQLiteStore
+    if place.startswith(("postgresql://", "postgres://")):
+        from sureloop.stores.postgres import PostgresStore
+
+        kind = PostgresStore
+    elif "://" in place:
+        scheme = place.partition("://")[0]
+        raise UsageError(f"No store speaks {scheme}://. Give a file's path or a postgresql:// URL.")
+    else:
+        place = os.path.realpath(os.path.expanduser(place))
+    with _lock:
+        store = _stores[place] = _stores.get(place) or kind(place)
+    return store

@@ -1,0 +1,57 @@
+"""Telling when a model proposes a write that it has proposed before."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sureloop.calls import CallState
+from sureloop.state import State
+
+
+@dataclass(frozen=True)
+class Twin:
+    call: CallState
+    repeats: bool  # The new call must not run. Otherwise it may, if a person agrees.
+    blocks: bool = False  # Nothing says that the change will have happened.
+
+
+def marks_of(tool: str, given: dict[str, Any], record: dict[str, Any]) -> list[str]:
+    """Fingerprints with and without the defaults, of which a timestamp differs every time."""
+    forms = {json.dumps([tool, _same(record, shape)], sort_keys=True) for shape in (record, given)}
+    return sorted(hashlib.blake2b(form.encode(), digest_size=12).hexdigest() for form in forms)
+
+
+def _same(value: Any, shape: Any) -> Any:
+    """The parts of `value` that `shape` has too, with equal amounts spelled alike."""
+    if isinstance(value, dict) and isinstance(shape, dict) and shape.keys() <= value.keys():
+        return {key: _same(value[key], shape[key]) for key in shape}
+    if isinstance(value, list) and isinstance(shape, list) and len(value) == len(shape):
+        return list(map(_same, value, shape))
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def find_twin(
+    state: State, kin: Sequence[State], call: CallState, marks: Sequence[str]
+) -> Twin | None:
+    """An identical write, in this run or its kin, that is still open or that took effect."""
+    twins = [
+        twin
+        for run in (*kin, state)
+        for mark in marks
+        for twin in run.writes.get(mark, ())
+        if twin.id != call.id
+    ]
+    reply = state.turns[-1].calls
+    for twin in twins:
+        if twin.open:
+            return Twin(twin, repeats=True, blocks=twin not in reply)
+    landed = [twin for twin in twins if twin.landed]
+    if not landed:
+        return None
+    # With another write to come first, this one would undo that, so it is no mere repeat.
+    overtaken = any(c.open and c.effect != "read" for c in reply[: reply.index(call)])
+    return Twin(landed[-1], repeats=state.last_write in landed and not overtaken)
