@@ -1,0 +1,5 @@
+"""`python -m sureloop`."""
+
+from sureloop.cli import main
+
+main()

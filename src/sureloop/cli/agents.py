@@ -1,0 +1,140 @@
+"""The agent that a command works with, and the run that an id names."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from sureloop import Agent, demos
+from sureloop.cli.loading import load_object
+from sureloop.cli.options import Backend
+from sureloop.cli.output import note
+from sureloop.concurrency import run_sync
+from sureloop.demos import Demo, Options
+from sureloop.errors import UnknownRun, UsageError
+from sureloop.models import from_environment
+from sureloop.stores import Query, Store, StoreSpec, open_store
+from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
+from sureloop.text import is_id
+
+PLANNER = "planner"  # As a model's name: a demo's own rules, whatever keys are set.
+MCP_INSTRUCTIONS = "Use the tools to do what is asked, and nothing more. Then answer briefly."
+
+_scratch: list[tempfile.TemporaryDirectory[str]] = []  # Removed at exit.
+
+
+def load_agent(
+    spec: str | None,
+    *,
+    model: str | None = None,
+    store: StoreSpec = None,
+    mcp: Path | None = None,
+    trace: Backend | None = None,
+    trace_content: bool = False,
+    options: Options = Options(),  # noqa: B008
+    quiet: bool = False,
+) -> Agent[Any]:
+    """The agent that AGENT names. Its runs record how to load it again.
+
+    With `mcp`, AGENT may be left out. Unless `quiet`, a line on standard error names a model that
+    was chosen here. Nothing goes to standard output.
+    """
+    model = model or os.environ.get("SURELOOP_MODEL") or None
+    origin = {"agent": spec or "", "folder": os.getcwd()}
+    demo = demos.load(spec) if spec and spec in demos.NAMES else None
+    for flag in ("issues", "faults", "writes"):
+        if getattr(options, flag) and not (demo and flag in demo.accepts):
+            raise UsageError(f"{spec or '--mcp'} has no use for --{flag}. Leave it out.")
+    if spec and demo:
+        model = model or from_environment() or PLANNER
+        opened = open_store(store)
+        agent = demo.agent(None if model == PLANNER else model, _data(opened) / spec, options)
+        agent = agent.using(store=opened)
+        origin |= {flag: "yes" for flag in ("faults", "writes") if getattr(options, flag)}
+    elif spec:
+        agent = _own_agent(spec)
+        agent = agent.using(**{k: v for k, v in {"model": model, "store": store}.items() if v})
+    elif not mcp:
+        raise UsageError("Name an AGENT, or give --mcp FILE.")
+    elif model := model or from_environment():
+        agent = Agent("mcp", model=model, instructions=MCP_INSTRUCTIONS, store=store)
+    else:
+        raise UsageError("--mcp needs a real model. Set OPENAI_API_KEY, or pass --model.")
+    if mcp:
+        from sureloop.mcp import from_file
+
+        agent = agent.using(tools=[*agent.tools, *from_file(mcp)])
+        origin["mcp"] = str(mcp.absolute())
+    if model and (demo or not spec) and not quiet:
+        note((model_line(model), "dim"))
+    agent = agent.using(origin={**agent.origin, **origin, "model": model or ""})
+    return traced(agent, trace, trace_content)
+
+
+def _own_agent(spec: str) -> Agent[Any]:
+    if spec.isidentifier() and not (os.path.exists(spec) or os.path.exists(f"{spec}.py")):
+        raise UsageError(
+            f"There is no agent {spec!r}. Give module:attr, file.py:attr, "
+            f"or a demo: {', '.join(demos.NAMES)}."
+        )
+    agent = load_object(spec, "agent")
+    if not isinstance(agent, Agent):
+        raise UsageError(f"{spec} is a {type(agent).__name__}. Name an Agent after the colon.")
+    return agent
+
+
+def _data(store: Store) -> Path:
+    """Where the demos keep their data: beside the store, so that it goes with the runs."""
+    run_sync(store.find(Query(limit=1)))  # The store makes its own folder, and makes it private.
+    if store.place == MEMORY:
+        _scratch.append(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        return Path(_scratch[-1].name)
+    path = Path(store.place if isinstance(store, SQLiteStore) else DEFAULT_PATH).absolute()
+    return path.with_name(f"{path.stem}-demos")
+
+
+def model_line(model: str) -> str:
+    if model == PLANNER:
+        return (
+            "No model: a rule-based planner stands in. "
+            "For a real one, set OPENAI_API_KEY or pass --model ollama:NAME."
+        )
+    return f"Model: {model}"
+
+
+def demo_of(agent: Agent[Any]) -> Demo | None:
+    """The demo that `load_agent` built this agent from, if any."""
+    name = agent.origin.get("agent", "")
+    return demos.load(name) if name in demos.NAMES else None
+
+
+def traced(agent: Agent[Any], backend: Backend | None, content: bool) -> Agent[Any]:
+    """The agent with `--trace` and `--trace-content` applied."""
+    if backend is None:
+        if content:
+            raise UsageError("--trace-content needs --trace braintrust or --trace otlp.")
+        return agent
+    from sureloop.tracing import from_name
+
+    return agent.using(on_event=[*agent.observers, from_name(backend, content=content)])
+
+
+def existing_store(spec: StoreSpec) -> Store:
+    """Open a store to look into. A mistyped path must not become a new, empty store."""
+    store = open_store(spec)
+    if isinstance(store, SQLiteStore) and not os.path.exists(store.place):
+        raise UsageError(f"There is no store at {store.place}. Check the folder, or give --store.")
+    return store
+
+
+def find_run(store: Store, prefix: str) -> str:
+    """The id of the one run whose id is `prefix`, or starts with it."""
+    if is_id(prefix) and run_sync(store.read(prefix)):
+        return prefix
+    found = run_sync(store.find(Query(prefix=prefix, limit=4))) if is_id(prefix) else []
+    if not found:
+        raise UnknownRun(f"There is no run {prefix!r} in {store.place}. See `sureloop runs`.")
+    if len(found) > 1:
+        ids = ", ".join(run.id for run in found[:3]) + (", ..." if found[3:] else "")
+        raise UsageError(f"Several runs start with {prefix!r}: {ids}. Give more of the id.")
+    return found[0].id

@@ -1,0 +1,92 @@
+"""The arguments and options that commands share, and the exit codes."""
+
+import getpass
+import os
+from enum import IntEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+
+class Exit(IntEnum):
+    DONE = 0
+    DIFFERS = 1  # A check ran and did not pass.
+    USAGE = 2
+    WAITING = 3
+    HALTED = 4
+    INTERRUPTED = 130
+
+
+AGENT_HELP = "A demo's name, module:attr or file.py:attr."
+
+AgentArg = Annotated[str, Argument(metavar="AGENT", help=AGENT_HELP, show_default=False)]
+RunArg = Annotated[
+    str, Argument(metavar="RUN", help="A run's id, or a unique prefix.", show_default=False)
+]
+AgentOpt = Annotated[
+    str | None,
+    Option(
+        "--agent", metavar="AGENT", help=f"{AGENT_HELP} Needed for a run started from Python code."
+    ),
+]
+ModelOpt = Annotated[
+    str | None,
+    Option(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help="provider:name, as in ollama:qwen3. Also SURELOOP_MODEL.",
+    ),
+]
+StoreOpt = Annotated[
+    str | None,
+    Option(
+        "--store",
+        metavar="STORE",
+        help="A SQLite path or a postgresql:// URL. Also SURELOOP_STORE.",
+    ),
+]
+UserOpt = Annotated[
+    str | None, Option("--user", "-u", metavar="USER", help="Whom the agent acts for.")
+]
+ByOpt = Annotated[
+    str | None, Option("--by", metavar="NAME", help="Who decides. By default your login name.")
+]
+YesOpt = Annotated[bool, Option("--yes", "-y", help="Approve the run's calls without asking.")]
+JsonOpt = Annotated[bool, Option("--json", help="Print JSON alone, and ask nothing.")]
+McpOpt = Annotated[
+    Path | None, Option("--mcp", metavar="FILE", help="Add the tools of an mcpServers JSON file.")
+]
+
+Backend = Literal["braintrust", "otlp"]
+TraceOpt = Annotated[Backend | None, Option("--trace", help="Export traces.")]
+TraceContentOpt = Annotated[
+    bool, Option("--trace-content", help="Put requests, arguments and results in the traces.")
+]
+
+_DEMOS = "For demos"
+IssuesOpt = Annotated[
+    Path | None,
+    Option(
+        "--issues",
+        metavar="FILE",
+        help="triage: load the output of gh issue list --json.",
+        rich_help_panel=_DEMOS,
+    ),
+]
+FaultsOpt = Annotated[
+    bool,
+    Option("--faults", help="triage: inject errors and timeouts.", rich_help_panel=_DEMOS),
+]
+WritesOpt = Annotated[
+    bool, Option("--writes", help="orders: allow a change of address.", rich_help_panel=_DEMOS)
+]
+
+
+def login() -> str:
+    """Who is at the keyboard, for `by`."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid {os.getuid()}"

@@ -1,0 +1,78 @@
+"""Printing. All text passes through `visible`, so no control character reaches a terminal."""
+
+import functools
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
+
+from sureloop.text import dumps, visible
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+Part = str | tuple[str, str]  # Text, perhaps with a rich style. It is never read as markup.
+
+
+@functools.cache
+def console(file: TextIO) -> "Console":
+    from rich.console import Console
+
+    return Console(file=file, markup=False, emoji=False, highlight=False)
+
+
+def styled(*parts: Part) -> "Text":
+    from rich.text import Text
+
+    return Text.assemble(*((visible(text), style) for text, style in map(_pair, parts)))
+
+
+def say(*parts: Part, file: TextIO | None = None, end: str = "\n") -> None:
+    """Print a line, by default to standard output. Styles apply only on a terminal."""
+    file = file or sys.stdout
+    if file.isatty():
+        console(file).print(styled(*parts), end=end, soft_wrap=True)
+    else:
+        print(visible(_plain(parts)), file=file, end=end, flush=True)
+
+
+def note(*parts: Part) -> None:
+    """Print a line that is not the command's result, to standard error."""
+    say(*parts, file=sys.stderr)
+
+
+def say_json(value: Any, file: TextIO | None = None) -> None:
+    """Print JSON, in ASCII so that it is exact and safe on a terminal. Dataclasses are objects."""
+    print(json.dumps(json.loads(dumps(value)), indent=2), file=file, flush=True)
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
+    """Print aligned columns, one line a row. On a terminal, the last is cut off at the edge."""
+    table: list[Sequence[Part]] = [[(title, "bold") for title in header], *rows]
+    cells = [[(one_line(text), style) for text, style in map(_pair, row)] for row in table]
+    widths = [max(len(text) for text, _ in column) + 2 for column in zip(*cells, strict=True)]
+    widths[-1] = 0
+    for row in cells:
+        line = [
+            (text.ljust(width), style) for (text, style), width in zip(row, widths, strict=True)
+        ]
+        if sys.stdout.isatty():
+            console(sys.stdout).print(styled(*line), no_wrap=True, overflow="ellipsis")
+        else:
+            print(_plain(line))
+
+
+def one_line(text: str, limit: int | None = None) -> str:
+    """Text that cannot pass itself off as further lines of ours."""
+    if limit is not None and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return visible(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _pair(part: Part) -> tuple[str, str]:
+    return (part, "") if isinstance(part, str) else part
+
+
+def _plain(parts: Iterable[Part]) -> str:
+    return "".join(_pair(part)[0] for part in parts)
