@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 
 import pytest
-from models.support import PROTOCOLS, Listener, ask
+from models.oracle import PARAMS, fits
+from models.support import PROTOCOLS, Listener, answered, ask
 
 from sureloop.models import ModelError
 from sureloop.testing.provider import Raw, StandIn
@@ -107,3 +108,53 @@ async def test_error(provider, case, split):
     [expected] = [line for line, ids in ERRORS.items() if case["id"][-4:] in ids]
     assert re.match(expected, outcome)
     assert not re.search(r"\n|test-con|\*\*\*", outcome)
+
+
+def reasoning_in(node):
+    """Every piece of reasoning in a request, by the name of its field."""
+    if isinstance(node, list):
+        return {found for item in node for found in reasoning_in(item)}
+    if not isinstance(node, dict):
+        return set()
+    names = [
+        "signature",
+        "encrypted_content",
+        "thinking",
+        "reasoning",
+        "reasoning_content",
+        "phase",
+    ]
+    if "reasoning" in str(node.get("type")) or node.get("type") == "redacted_thinking":
+        names += ["text", "data"]
+    own = {(name, node[name]) for name in names if node.get(name) and isinstance(node[name], str)}
+    return own | reasoning_in(list(node.values()))
+
+
+def added_reasoning(case):
+    """The reasoning that the next recorded request of the same exchange sent back."""
+    file, _, number = case["source"].rpartition("#")
+    for later in CASES:
+        same_model = later["request"]["model"] == case["request"]["model"]
+        if later["source"] == f"{file}#{int(number) + 1}" and same_model:
+            return reasoning_in(later["request"]) - reasoning_in(case["request"])
+    return set()
+
+
+async def sent_back(provider, case):
+    model = queue(provider, case)
+    reply = await model.reply(ask())
+    provider.replies.append("Hi")
+    await model.reply(ask(*answered(reply)))
+    return provider.requests[-1].body
+
+
+@cases(lambda case: case["protocol"] != "chat" and "error" not in case["expect"])
+async def test_a_reply_goes_back_in_a_form_that_the_sdk_allows(provider, case):
+    assert fits(await sent_back(provider, case), PARAMS[case["protocol"]])
+
+
+@cases(added_reasoning)
+async def test_reasoning_goes_back_as_it_was_recorded_to(provider, case):
+    ours, theirs = reasoning_in(await sent_back(provider, case)), added_reasoning(case)
+    # One recorder sends the same text under two names, of which either will do.
+    assert {text for _, text in ours & theirs} == {text for _, text in theirs}

@@ -43,10 +43,11 @@ class _Reader(ReplyReader):
         self._finish_reason = ""
         self._calls: list[_PartialCall] = []
         self._by_index: dict[Any, _PartialCall] = {}
+        self._by_id: dict[Any, _PartialCall] = {}
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[dict[str, Any]] = []
         self._held = ""  # The end of the text so far, while it may be part of a <think> tag.
-        self._take = self._take_opening
+        self._stage = "opening"
 
     def whole(self, body: Any) -> None:
         self._read_envelope(body)
@@ -125,30 +126,27 @@ class _Reader(ReplyReader):
             elif value or name not in last:
                 last[name] = value
 
-    # Some servers put reasoning at the start of the text, in <think> tags. `_take` is the state.
-
-    def _take_opening(self, text: str) -> None:
-        self._held += text
-        start = self._held.lstrip()
-        if not _THINK.startswith(start):
-            self._take = self._take_thought if start.startswith(_THINK) else self.add_text
-            text, self._held = self._held, ""
-            self._take(text)
-
-    def _take_thought(self, text: str) -> None:
-        thought, end, rest = (self._held + text).partition(_END_THINK)
-        self._held = "" if end else thought[-len(_END_THINK) :]
-        self._think("inline", thought.removesuffix(self._held) + end)
-        if end:
-            self._take = self._take_gap
-            self._take(rest)
-
-    def _take_gap(self, text: str) -> None:
-        answer = text.lstrip()
-        self._think("inline", text.removesuffix(answer))
-        if answer:
-            self._take = self.add_text
-            self._take(answer)
+    def _take(self, text: str) -> None:
+        """Add text, less the reasoning that some servers put at its start in <think> tags."""
+        if self._stage == "opening":
+            text, self._held = self._held + text, ""
+            if text.lstrip().startswith(_THINK):
+                self._stage = "thought"
+            elif _THINK.startswith(text.lstrip()):
+                self._held = text
+            else:
+                self._stage = "answer"
+        if self._stage == "thought":
+            thought, end, text = (self._held + text).partition(_END_THINK)
+            self._held = "" if end else thought[-len(_END_THINK) :]
+            self._think("inline", thought.removesuffix(self._held) + end)
+            self._stage = "gap" if end else "thought"
+        if self._stage == "gap":
+            self._think("inline", text.removesuffix(text.lstrip()))
+            text = text.lstrip()
+            self._stage = "answer" if text else "gap"
+        if self._stage == "answer":
+            self.add_text(text)
 
     def _continued(self, delta: Any) -> _PartialCall:
         """The call that a delta belongs to. Servers omit, repeat and reuse indexes and ids."""
@@ -157,12 +155,12 @@ class _Reader(ReplyReader):
         if call is None and index is None and self._calls:
             call = self._calls[-1]
         function = delta.get("function") or {}
-        if (
-            call is None
-            or (call_id and call.id and call_id != call.id)
-            or (function.get("name") and call.name and _starts_anew(call, function))
-        ):
+        renamed = call and call_id and call.id and call_id != call.id
+        if call and renamed and not function.get("name"):
+            call = self._by_id.get(call_id, call)
+        elif call is None or renamed or _starts_anew(call, function):
             self._calls.append(call := _PartialCall(call_id))
+            self._by_id[call_id] = call
         self._by_index[index] = call
         return call
 
@@ -175,9 +173,10 @@ class _Reader(ReplyReader):
             call.arguments.append(arguments)
 
     def _close(self) -> None:
-        if self._held and "inline" not in self._reasoning:
+        if self._stage == "opening":
             self.add_text(self._held)
-        del self._take  # It refers to this reader, which should not wait for the collector.
+        elif self._stage == "thought":
+            self._think("inline", self._held)
         for call in self._calls:
             self.add_call(call.name, "".join(call.arguments), call.id)
         if any(call.signature for call in self._calls):
@@ -203,7 +202,9 @@ class _Reader(ReplyReader):
 
 
 def _starts_anew(call: _PartialCall, function: Any) -> bool:
-    """Whether a named delta is another call, rather than a repeat of this call's name."""
+    """Whether a delta names another call, rather than none or this one again."""
+    if not (function.get("name") and call.name):
+        return False
     if function["name"] != call.name:
         return True
     if not arguments_text(function.get("arguments")).startswith("{") or not call.arguments:

@@ -77,6 +77,11 @@ class Hosted(ABC):
             raise UsageError("retries is a whole number, 0 or more.")
         if taken := _OURS.intersection(settings or ()):
             raise UsageError(f"Remove {min(taken)!r} from settings: the agent sets it.")
+        if not (isinstance(api_key, str | None) or callable(api_key)):
+            raise UsageError("api_key is a string, or a function that gives one.")
+        pairs = (headers or {}).items()
+        if not all(isinstance(v, str) and f"{k}{v}".isprintable() for k, v in pairs):
+            raise UsageError("Each header's value is one line of text.")
         if isinstance(price, tuple | list) and 2 <= len(price) <= 4:
             price = prices.Price(*price)
         if not isinstance(price, prices.Price | None):
@@ -89,11 +94,15 @@ class Hosted(ABC):
         self._api_key = api_key
         self._retries = retries
         self._timeout = timeout if isinstance(timeout, Timeout) else Timeout(total=timeout)
-        self._extra_headers = dict(headers or {})
+        self._extra_headers = {name.lower(): value for name, value in pairs}
         self._endpoint: Endpoint | None = None
-        self._key = ""
         self._headers: dict[str, str] = {}
-        self._configure({**self._default_settings, **self._provider.settings, **(settings or {})})
+        try:
+            self._configure(
+                {**self._default_settings, **self._provider.settings, **(settings or {})}
+            )
+        except (TypeError, ValueError):
+            raise UsageError("settings must hold only JSON values.") from None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -165,9 +174,11 @@ class Hosted(ABC):
                 json_mode.listen(write, request) if write and enveloped else write
             )
             body = self._body(request, as_json)
+            headers = await self._authorize()
             try:
-                await endpoint.post(await self._authorize(), body, reader)
+                await endpoint.post(headers, body, reader)
             except Fault as fault:
+                fault.detail = one_line(fault.detail, self._secrets(headers)).rstrip(".")
                 if sink:
                     sink.discard()
                 wasted.append(reader.usage)
@@ -207,7 +218,7 @@ class Hosted(ABC):
         return Reply(text, tuple(reader.calls), usage, self.name, native)
 
     def _rejected(self, fault: Fault, spent: list[Usage]) -> Reply:
-        said, usage = self._quote(fault), self._bill(*spent)
+        said, usage = fault.detail, self._bill(*spent)
         if fault.kind == "refusal":
             return Reply(said, usage=usage, model=self.name, refusal=True)
         problem = f"The provider refused your reply ({said}). Correct it and try again."
@@ -237,12 +248,12 @@ class Hosted(ABC):
         key = key.strip()
         if not key and self._provider.needs_key:
             raise ModelError(f"{self.name}: there is no API key. {self._key_mend}")
-        headers = {"Content-Type": "application/json", **self._default_headers}
-        if key and self._provider.key_header != "Authorization" and not callable(self._api_key):
+        headers = {"content-type": "application/json", **self._default_headers}
+        if key and self._provider.key_header != "authorization" and not callable(self._api_key):
             headers[self._provider.key_header] = key
         elif key:
-            headers["Authorization"] = f"Bearer {key}"
-        self._key, self._headers = key, headers | self._extra_headers
+            headers["authorization"] = f"Bearer {key}"
+        self._headers = headers | self._extra_headers
         return self._headers
 
     @property
@@ -322,17 +333,19 @@ class Hosted(ABC):
 
     # Errors.
 
-    def _quote(self, fault: Fault) -> str:
-        secrets = [word for value in self._extra_headers.values() for word in value.split()]
-        return one_line(fault.detail, [self._key, *secrets]).rstrip(".")
+    def _secrets(self, headers: dict[str, str]) -> list[str]:
+        """The key of one attempt, and the user's own headers, any of which may be a key too."""
+        public = ("content-type", "anthropic-beta", *self._default_headers)
+        return [v.removeprefix("Bearer ") for name, v in headers.items() if name not in public]
 
     def _explain(self, fault: Fault, endpoint: Endpoint) -> ModelError:
         """One line with the cause and the mend."""
-        provider, said, at = self._provider, self._quote(fault), endpoint.origin
+        provider, said, at = self._provider, fault.detail, endpoint.origin
         reason: Failure = "model_unavailable" if fault.temporary else "model_error"
         match fault.kind:
             case "key":  # The server's words are left out: they often repeat part of the key.
-                cause = "refused the API key" if self._key else "wants an API key"
+                has_key = self._api_key or first_set(provider.key_variables)
+                cause = "refused the API key" if has_key else "wants an API key"
                 line = f"{at} {cause}. {self._key_mend}"
                 self._headers = {}  # A mended key is read on the next request.
             case "quota":

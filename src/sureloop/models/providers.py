@@ -22,7 +22,7 @@ class Provider:
     prices: str | None = None  # Its id in genai-prices, or "" to go by the model's name alone.
     root: str = ""  # The API's path, where the provider's own tools take an address without it.
     needs_key: bool = True
-    key_header: str = "Authorization"
+    key_header: str = "authorization"
     settings: Mapping[str, Any] = field(default_factory=dict)
     # What it demands in place of reasoning, on calls that another model made.
     unsigned: Mapping[str, Any] = field(default_factory=dict)
@@ -53,7 +53,13 @@ def _row(name: str, protocol: str, url: str, **details: Any) -> Provider:
 PROVIDERS = {
     provider.name: provider
     for provider in (
-        _row("openai", "responses", "https://api.openai.com/v1", settings={"store": False}),
+        _row(
+            "openai",
+            "responses",
+            "https://api.openai.com/v1",
+            settings={"store": False},
+            unknown_model="Check its name, and that the server speaks the Responses API.",
+        ),
         _row(
             "anthropic",
             "anthropic",

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import resource
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -50,10 +51,11 @@ class Reader(Protocol):
 def _open_session() -> "aiohttp.ClientSession":
     import aiohttp
 
-    # Every model shares this session, so it keeps no cookies. Its connections have no cap, since
-    # a queue here would hold runs up unseen.
+    # Requests queue only when the process would otherwise run out of files, which the store and
+    # the tools need too. Every model shares this session, so it keeps no cookies.
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
+        connector=aiohttp.TCPConnector(limit=max(files * 3 // 4, 0), keepalive_timeout=60),
         cookie_jar=aiohttp.DummyCookieJar(),
     )
 
@@ -82,7 +84,7 @@ class Endpoint:
             if proxy and not proxy_bypass(f"{base.host}:{base.port}"):
                 self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}")
         self._timeout = aiohttp.ClientTimeout(
-            total=timeout.total, connect=timeout.connect, sock_read=timeout.read
+            total=timeout.total, sock_connect=timeout.connect, sock_read=timeout.read
         )
 
     async def post(self, headers: dict[str, str], body: bytes, reader: Reader) -> None:
@@ -120,7 +122,9 @@ class Endpoint:
             case aiohttp.ClientConnectorError():
                 return Fault("unreachable", os.strerror(error.errno or 0).lower() + via)
             case aiohttp.ConnectionTimeoutError():
-                return Fault("unreachable", f"no connection{via} in {self._timeout.connect:g} s")
+                return Fault(
+                    "unreachable", f"no connection{via} in {self._timeout.sock_connect:g} s"
+                )
             case aiohttp.SocketTimeoutError():
                 return Fault("temporary", f"silent for {self._timeout.sock_read:g} s")
             case TimeoutError():

@@ -1,0 +1,202 @@
+"""Retries, timeouts and error lines, on synthetic failures."""
+
+import json
+import logging
+import time
+from email.utils import formatdate
+
+import pytest
+from models.support import PROTOCOLS, Listener, ask, play, sse
+
+from sureloop.models import Fallback, ModelError, Planner, Timeout, Usage, hosted, transport
+from sureloop.testing.provider import Raw, StandIn, Turn, error
+
+KEY = "sk-proj-Zq81mVt0PxLr47uWbN3e"
+PAGE = "<!DOCTYPE html>\n<html><body>Bad gateway</body></html>"
+
+
+@pytest.fixture(autouse=True)
+def short_backoff(monkeypatch):
+    monkeypatch.setattr(hosted, "FIRST_BACKOFF_SECONDS", 0.001)
+
+
+async def failure(protocol, reply, request=None, **options):
+    with StandIn(then=reply) as provider, pytest.raises(ModelError) as raised:
+        await provider.model(protocol, **options).reply(request or ask())
+    return raised.value, len(provider.requests)
+
+
+@pytest.mark.parametrize("status", [408, 409, 429, 500, 502, 503, 529])
+async def test_temporary_failures_are_retried(status):
+    assert (await play("chat", error(status), error(status, retry_after=None), "Hi")).text == "Hi"
+
+
+SPEND = {"error": {"details": {"error_code": "enforced_spend_limit_reached"}, "message": "Limit"}}
+FAILURES = [
+    (error(500, "Oops"), "model_unavailable", 4, "Oops.*Try again later"),
+    (Raw(PAGE, 502, "text/html"), "model_unavailable", 4, "HTTP 502, an HTML page"),
+    (Raw(PAGE, 200, "text/html"), "model_error", 1, "an HTML page.*Check the base URL"),
+    (Raw(PAGE, 404, "text/html"), "model_error", 1, "an HTML page.*Check the base URL"),
+    (error(401), "model_error", 1, "refused the API key.*api_key="),
+    (error(403, "Not in your region"), "model_error", 1, "Not in your region"),
+    (error(404, "no model x"), "model_error", 1, "no such model.*Check the model's name"),
+    (error(402), "model_error", 1, "out of credit.*Add credit"),
+    (error(429, code="insufficient_quota"), "model_error", 1, "out of credit"),
+    (error(429, code="project_spend_limit_exceeded"), "model_error", 1, "out of credit"),
+    (Raw(json.dumps(SPEND), 429), "model_error", 1, "out of credit"),
+    (error(413), "context_overflow", 1, "too long"),
+    (error(429, retry_after=3600), "model_unavailable", 1, "Try again later"),
+    (Raw("", 500, headers={"x-should-retry": "false"}), "model_unavailable", 1, "HTTP 500"),
+    (Raw("", 400, headers={"x-should-retry": "true"}), "model_unavailable", 4, "HTTP 400"),
+    (Raw('{"detail": [{"msg": "extra"}]}', 422), "model_error", 1, "extra"),
+    (Raw('[{"error": {"message": "API key not valid."}}]', 400), "model_error", 1, "API key"),
+    (error(400, "a\n\x1b[2Jb" + " long" * 9000), "model_error", 1, r"a \\x1b"),
+]
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason", "attempts", "line"), FAILURES, ids=[f[3] for f in FAILURES]
+)
+async def test_each_failure_gives_one_line(reply, reason, attempts, line):
+    with StandIn(then=reply) as provider, pytest.raises(ModelError, match=line) as raised:
+        await provider.model(api_key=KEY).reply(ask())
+    assert (raised.value.reason, len(provider.requests)) == (reason, attempts)
+    assert str(raised.value).isprintable() and len(str(raised.value)) < 600
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 500])
+@pytest.mark.parametrize(
+    "echo", [KEY, f"'{KEY[:12]}...'", "sk-p****bN3e", "sk-...bN3e", f"x={KEY}&y"]
+)
+async def test_no_part_of_the_key_is_repeated(status, echo, caplog):
+    caplog.set_level(logging.DEBUG)
+    raised, _ = await failure("chat", error(status, f"Bad: {echo}"), api_key=KEY)
+    told = str(raised) + caplog.text
+    assert not any(KEY[at : at + 4] in told for at in range(len(KEY) - 3))
+    assert raised.__suppress_context__
+
+
+async def test_a_server_that_is_down():
+    with StandIn() as provider:
+        model = provider.model()
+    with pytest.raises(ModelError, match=r"cannot reach http://127.*connection refused") as raised:
+        await model.reply(ask())
+    assert raised.value.reason == "model_unavailable"
+
+
+@pytest.mark.parametrize("form", ["seconds", "milliseconds", "date"])
+async def test_retry_after_is_obeyed_within_the_deadline(form):
+    def busy(seconds):
+        headers = {
+            "seconds": {"Retry-After": str(seconds)},
+            "milliseconds": {"retry-after-ms": str(seconds * 1000), "Retry-After": "9999"},
+            "date": {"Retry-After": formatdate(time.time() + seconds + 1, usegmt=True)},
+        }
+        return Raw("", 429, headers=headers[form])
+
+    start = time.monotonic()
+    assert (await play("chat", busy(0.1), "Hi")).text == "Hi"
+    assert time.monotonic() - start >= 0.1
+
+    raised, attempts = await failure("chat", busy(100), ask(deadline=time.monotonic() + 50))
+    assert (raised.reason, attempts) == ("model_unavailable", 1)
+
+
+@pytest.mark.parametrize(
+    ("timeout", "delay", "line"),
+    [(Timeout(read=0.05), 60, "silent for 0.05 s"), (0.2, 0.02, "no whole reply in 0.2 s")],
+)
+async def test_timeouts(timeout, delay, line):
+    slow = Turn("word " * 5000, delay=delay)
+    raised, _ = await failure("chat", slow, ask(stream=Listener()), timeout=timeout, retries=0)
+    assert raised.reason == "model_unavailable" and line in str(raised)
+
+
+async def test_an_endless_response_is_refused(monkeypatch):
+    monkeypatch.setattr(transport, "MAX_RESPONSE_BYTES", 2**20)
+    raised, _ = await failure("chat", Raw([b" " * 2**16] * 100))
+    assert "over 1 MB" in str(raised)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_a_broken_stream_is_withdrawn_and_retried(protocol):
+    listener = Listener()
+    reply = await play(
+        protocol, Turn("It is rain", broken=True, delay=0.01), "Sun", stream=listener
+    )
+    assert (reply.text, listener.text) == ("Sun", "Sun")
+    assert len(listener.discarded) == 1 and "It is rain".startswith(listener.discarded[0])
+
+
+async def test_tokens_of_a_broken_attempt_count():
+    start = {"type": "message_start", "message": {"usage": {"input_tokens": 7}}}
+    reply = await play("anthropic", sse(start), "Sun", price=(1e6, 0))
+    assert reply.usage == Usage(17, 5, 17)
+
+
+CALL = {"id": "a", "function": {"name": "weather", "arguments": "{}"}}
+ITEM = {"type": "function_call", "name": "weather", "arguments": "{}"}
+BREAKS = [
+    ("chat", sse({"choices": [{"delta": {"tool_calls": [CALL]}}]})),
+    ("chat", sse({"choices": [{"delta": {}, "finish_reason": "error"}]}, "[DONE]")),
+    ("chat", sse({"error": {"code": 502, "message": "Upstream"}}, "[DONE]")),
+    ("chat", sse('{"choices": [{"del')),
+    ("chat", Turn("Rain", broken=True)),
+    ("responses", sse({"type": "response.output_item.done", "item": ITEM}, "[DONE]")),
+    ("responses", sse({"type": "error", "code": "server_error", "message": "Oops"})),
+    (
+        "responses",
+        sse({"type": "response.failed", "response": {"error": {"code": "server_error"}}}),
+    ),
+    ("responses", Raw('{"status": "failed", "output": []}')),
+    ("anthropic", sse({"type": "error", "error": {"type": "overloaded_error"}})),
+    ("anthropic", sse({"type": "message_delta", "delta": {"stop_reason": "tool_use"}})),
+]
+
+
+@pytest.mark.parametrize(("protocol", "broken"), BREAKS)
+async def test_a_failure_inside_http_200_is_retried(protocol, broken):
+    reply = await play(protocol, broken, "Sun")
+    assert (reply.text, reply.calls) == ("Sun", ())
+
+
+@pytest.mark.parametrize(
+    ("protocol", "event", "reason"),
+    [
+        ("responses", {"type": "error", "code": "insufficient_quota"}, "model_error"),
+        ("responses", {"type": "error", "code": "context_length_exceeded"}, "context_overflow"),
+        ("anthropic", {"type": "error", "error": {"type": "invalid_request_error"}}, "model_error"),
+    ],
+)
+async def test_a_lasting_failure_inside_a_stream_is_not_retried(protocol, event, reason):
+    raised, attempts = await failure(protocol, sse(event))
+    assert (raised.reason, attempts) == (reason, 1)
+
+
+@pytest.mark.parametrize(("cooldown", "second"), [(30, "local:b"), (0, "local:a")])
+async def test_fallback_rests_a_model_that_was_unavailable(cooldown, second):
+    with StandIn(error(503, retry_after=100), "A") as a, StandIn(then="B") as b:
+        model = Fallback(a.model(name="a"), b.model("anthropic", name="b"), cooldown=cooldown)
+        assert [(await model.reply(ask())).model for _ in range(2)] == ["local:b", second]
+
+
+async def test_fallback_withdraws_the_text_of_a_model_that_gave_up():
+    class Flaky:
+        def reply(self, request):
+            request.stream.write("Ra")
+            raise ModelError("Down.", "model_unavailable")
+
+    listener = Listener()
+    reply = await Fallback(Flaky(), Planner(lambda _: "Sun")).reply(ask(stream=listener))
+    assert (reply.text, listener.discarded) == ("Sun", ["Ra"])
+
+
+async def test_fallback_hides_no_mistake_and_names_every_failure():
+    with StandIn(error(401), then=error(500)) as a, StandIn(then=error(529)) as b:
+        model = Fallback(a.model(), b.model())
+        with pytest.raises(ModelError, match="API key"):
+            await model.reply(ask())
+        assert not b.requests
+        with pytest.raises(ModelError, match=r"HTTP 500.*HTTP 529") as raised:
+            await model.reply(ask())
+    assert raised.value.reason == "model_unavailable"
