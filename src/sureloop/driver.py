@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from sureloop.concurrency import invoke
@@ -51,15 +51,23 @@ class Driver:
     def out_of_time(self) -> bool:
         return time.monotonic() >= self.deadline
 
-    async def record(
-        self, *events: Event, when: Callable[[], object] = lambda: True, ended_too: bool = False
-    ) -> bool:
-        """Append, unless the run was cancelled meanwhile or `when` has ceased to hold."""
-        return await self.journal.append(
-            *events,
-            when=lambda: (ended_too or not self.state.ended) and when(),
-            elapsed=math.ceil((time.monotonic() - self._zero) * 1e4) / 1e4,
+    def record(
+        self, *events: Event, when: Callable[[], object] | None = None, ended_too: bool = False
+    ) -> Awaitable[bool]:
+        """Commit, unless the run was cancelled meanwhile or `when` has ceased to hold."""
+        return self.journal.append(
+            *map(self._timed, events),
+            when=lambda: (ended_too or not self.state.ended) and (when is None or when()),
         )
+
+    def stage(self, event: Event) -> None:
+        """Record an event that can share a commit. `attend` commits it before anything is done."""
+        if not self.state.ended:
+            self.journal.stage(self._timed(event))
+
+    def _timed(self, event: Event) -> Event:
+        vars(event)["elapsed"] = math.ceil((time.monotonic() - self._zero) * 1e4) / 1e4
+        return event
 
     async def stop_at(self, limit: str) -> None:
         await self.record(Halted(status="stopped", reason=limit))
@@ -86,25 +94,27 @@ class Driver:
         Only a write passes `late`. It is left to finish if the run is cancelled or the caller
         leaves, and if time runs out, `late` gets whatever it returns afterwards.
         """
+        if self.journal.staged:
+            await self.record()
         if not late:
             self.check_interrupted()
-        task = asyncio.create_task(_ending(function, args, late))
-        awaited: set[asyncio.Future[Any]] = {task} if late else {task, self.leaving}
+        bell = _Bell()
+        task = asyncio.create_task(_ending(function, args, late, bell))
+        self.leaving.add_done_callback(bell.ring)
         until, patience = min(time.monotonic() + timeout, self.deadline), 0.25
         try:
             while (left := until - time.monotonic()) > 0:
-                await asyncio.wait(
-                    awaited, timeout=min(left, patience), return_when=asyncio.FIRST_COMPLETED
-                )
+                await bell.wait(min(left, patience))
                 if task.done():
                     return task.result()
                 if not late:  # Another process may have cancelled the run.
                     patience = min(patience * 2, 2)
                     await self._look_up()
                     self.check_interrupted()
-            if task.done() and not task.cancelled():
+            if task.done():
                 return task.result()
         finally:
+            self.leaving.remove_done_callback(bell.ring)
             if task.cancel() and late:
                 task.add_done_callback(lambda _: _hand_on(task, late))
         if self.out_of_time:
@@ -134,8 +144,30 @@ class Driver:
         return [state for state in states if state is not self.state]
 
 
+class _Bell:
+    """Wakes one waiter. Every step waits twice, and `asyncio.wait` costs more."""
+
+    def __init__(self) -> None:
+        self._rung: asyncio.Future[None] = asyncio.Future()
+
+    def ring(self, _: object = None) -> None:
+        if not self._rung.done():
+            self._rung.set_result(None)
+
+    async def wait(self, seconds: float) -> None:
+        timer = self._rung.get_loop().call_later(seconds, self.ring)
+        try:
+            await self._rung
+        finally:
+            timer.cancel()
+        self._rung = asyncio.Future()
+
+
 async def _ending(
-    function: Callable[..., Any], args: tuple[Any, ...], late: Callable[[Any], object] | None
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    late: Callable[[Any], object] | None,
+    bell: _Bell,
 ) -> Ending:
     try:
         return await invoke(function, *args, late=late), None
@@ -143,6 +175,8 @@ async def _ending(
         raise
     except BaseException as error:  # SystemExit too: whatever a tool does ends as a status.
         return None, error
+    finally:
+        bell.ring()
 
 
 def _hand_on(task: "asyncio.Task[Ending]", late: Callable[[Any], object]) -> None:

@@ -6,7 +6,7 @@ reads what it missed, and decides again.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,9 @@ class Journal:
         self.state = State()
         self.claim: Claim | None = None  # Set while this is the driver's journal.
         self.usurped = False
+        self.staged: list[str] = []  # The rows of events that are folded and not yet committed,
+        self._closed: list[CallState] = []  # and the calls that they closed.
+        self._indexed: object = None  # What the store's summary says of the run.
         self._turn = asyncio.Lock()
 
     async def load(self) -> "Journal":
@@ -62,61 +65,73 @@ class Journal:
                     "Restore the store from a backup."
                 ) from None
             self.usurped |= isinstance(event, ev.Resumed)
+        if rows:
+            self._indexed = self.state.status, self.state.pending
         return bool(rows)
 
     def check_claim(self) -> None:
         if self.claim and (self.usurped or not self.claim.held()):
             raise RunBusy(f"This process lost its hold on run {self.run_id}, and has stopped.")
 
-    async def append(
-        self, *events: ev.Event, when: Callable[[], object], elapsed: float | None = None
-    ) -> bool:
-        """Commit events, provided that `when()` holds of the run right up to them."""
+    def stage(self, event: ev.Event) -> None:
+        """Fold an event in now, and leave it to share the next commit.
+
+        This is for the driver's own bookkeeping, which only a cancel can overtake.
+        """
+        state = self.state
+        # Nobody else has seen the event yet, so it is frozen for all who will.
+        vars(event).update(run_id=self.run_id, seq=len(state.events) + 1, at=clock.now())
+        self.staged.append(ev.encode(event))
+        self._closed += state.apply(event)
+
+    async def append(self, *events: ev.Event, when: Callable[[], object]) -> bool:
+        """Commit what is staged, and `events` too if `when()` holds of the run right up to them."""
         state = self.state
         async with self._turn:
             while True:
-                self.check_claim()
-                if not when():
-                    return False
-                known, standing = len(state.events), (state.status, state.pending)
+                known, own = len(state.events) - len(self.staged), len(self.staged)
                 try:
-                    rows, closed = self._fold(events, elapsed)
-                    # The row is folded first because the summary must be in the same commit.
-                    same = known and standing == (state.status, state.pending)
-                    running = state.status == "running"
-                    if await self.store.append(
-                        self.run_id,
-                        known + 1,
-                        rows,
-                        summary=None if same and running else summarize(state),
-                        durable=not running or any(map(_must_outlast_power_loss, events)),
-                        claim=self.claim,
-                    ):
+                    self.check_claim()
+                    holds = bool(when())
+                    for event in events if holds else ():
+                        self.stage(event)
+                    batch, closed = state.events[known:], self._closed
+                    if not batch or await self._commit(known, batch):
                         break
                 except BaseException:
-                    state.refold(state.events[:known])
+                    self._rewind(known)
                     raise
-                state.refold(state.events[:known])
+                self._rewind(known)
                 if not await self._catch_up():
                     raise self._unknown()
+                for event in () if state.ended else batch[:own]:
+                    self.stage(event)
+            self.staged, self._closed = [], []
+            self._indexed = state.status, state.pending
         if closed and log.isEnabledFor(logging.INFO):
             for call in closed:
                 _log_call(self.run_id, call)
-        for event in events if self.observers else ():
+        for event in batch if self.observers else ():
             await publish(self.observers, event, state)
-        return True
+        return holds
 
-    def _fold(
-        self, events: Sequence[ev.Event], elapsed: float | None
-    ) -> tuple[list[str], list[CallState]]:
-        rows, closed = [], []
-        for event in events:
-            seq = len(self.state.events) + 1
-            # Nobody else has seen the event yet, so it is still frozen to all who will.
-            vars(event).update(run_id=self.run_id, seq=seq, at=clock.now(), elapsed=elapsed)
-            rows.append(ev.encode(event))
-            closed += self.state.apply(event)
-        return rows, closed
+    def _commit(self, known: int, batch: list[ev.Event]) -> Awaitable[bool]:
+        state = self.state
+        running = state.status == "running"
+        unchanged = running and self._indexed == (state.status, state.pending)
+        return self.store.append(
+            self.run_id,
+            known + 1,
+            self.staged,
+            summary=None if unchanged else summarize(state),
+            durable=not running or any(map(_must_outlast_power_loss, batch)),
+            claim=self.claim,
+        )
+
+    def _rewind(self, known: int) -> None:
+        self.staged, self._closed = [], []
+        if known < len(self.state.events):
+            self.state.refold(self.state.events[:known])
 
     async def follow(self, since: int) -> AsyncIterator[ev.Event]:
         """Each event after `since`, as it comes, for as long as the run runs or waits."""

@@ -25,3 +25,4 @@ async def loop(driver: Driver) -> None:
                 await driver.stop_at(limit)
             else:
                 await ask_model(driver)
+    await driver.record()  # Whatever is still staged.

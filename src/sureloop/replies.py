@@ -8,7 +8,7 @@ from typing import Any
 
 from sureloop.driver import Driver
 from sureloop.errors import ModelError, UsageError, describe
-from sureloop.events import Answered, Configured, Corrected, Event, Halted, Replied
+from sureloop.events import Answered, Configured, Corrected, Replied
 from sureloop.limits import MAX_CALLS_PER_REPLY, MAX_SHOWN_CHARS, MAX_TEXT_CHARS
 from sureloop.models.base import Reply, Request, ToolCall
 from sureloop.text import as_text, clean, shorten
@@ -39,11 +39,9 @@ async def ask_model(driver: Driver) -> None:
     reply = _recordable(reply)
     if driver.relay and not driver.relay.written:  # From a model that does not stream.
         driver.relay.write(reply.text)
-    events: list[Event] = [Replied(reply=reply, seconds=round(time.monotonic() - began, 4))]
+    driver.stage(Replied(reply=reply, seconds=round(time.monotonic() - began, 4)))
     if reply.refusal:
-        detail = f"The model refused. {shorten(reply.text, 500)}".strip()
-        events.append(Halted(status="failed", reason="refusal", detail=detail))
-    await driver.record(*events)
+        await driver.fail("refusal", f"The model refused. {shorten(reply.text, 500)}".strip())
 
 
 async def _configure(driver: Driver) -> bool:
@@ -121,7 +119,8 @@ async def _accepted(driver: Driver, reply: Reply) -> Any:
     if not agent.checks:
         return record
     earlier = [run.started.text for run in driver.earlier]
-    earlier += [as_text(c.result) for run in driver.earlier for c in run.calls.values() if c.result]
+    calls = [call for run in driver.earlier for call in run.calls.values() if call.attempts]
+    earlier += [as_text(call.result) for call in calls if call.result is not None]
     run = replace(await driver.journal.snapshot(), earlier=tuple(earlier))
     for check in agent.checks:
         problem, fault = await driver.attend(check, run, output)

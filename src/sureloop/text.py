@@ -1,5 +1,6 @@
 """Text that is safe to store, send and show."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from sureloop.errors import UsageError
-from sureloop.limits import MAX_ID_CHARS
+from sureloop.limits import MAX_ID_CHARS, MAX_SHOWN_CHARS
 
 _NOT_PLAIN = re.compile(r"[^\n\t -~]")
 # Unicode counts these as printable, but they draw nothing.
@@ -41,6 +42,14 @@ def shorten(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     return f"{text[:limit]}… [shortened: {limit:,} of {len(text):,} characters]"
+
+
+def text_of(error: BaseException) -> str:
+    """What an exception that is meant for the model says, even if it cannot be printed."""
+    with contextlib.suppress(Exception):
+        if text := str(error):
+            return clean(shorten(text, MAX_SHOWN_CHARS))
+    return type(error).__name__
 
 
 def visible(text: str) -> str:

@@ -1,7 +1,6 @@
 """Executing an admitted call: record the intent, attempt it, check the result, record that."""
 
 import asyncio
-import contextlib
 import random
 from dataclasses import replace
 from typing import Any
@@ -17,8 +16,8 @@ from sureloop.driver import Driver
 from sureloop.errors import Handoff, RunBusy, SureloopError, ToolError, Unavailable, describe, log
 from sureloop.events import Attempted, Effect, Finished, HandedOff, Outcome, Retrying
 from sureloop.journal import Journal
-from sureloop.limits import MAX_SHOWN_CHARS, MAX_TEXT_CHARS
-from sureloop.text import clean, dumps, shorten
+from sureloop.limits import MAX_TEXT_CHARS
+from sureloop.text import clean, dumps, shorten, text_of
 from sureloop.tools.declare import EFFECTS, Context, Tool
 from sureloop.tools.gates import EXPIRED, Refused, clear, recorded_args
 from sureloop.tools.schema import Invalid
@@ -110,7 +109,7 @@ class _Execution:
             return await self.returned(tool, args, value)
         doubt_before = self.write and call.unanswered > 1
         if isinstance(error, Handoff) and not doubt_before and call.outcome is None:
-            await driver.record(HandedOff(call=call.id, tool=call.tool, text=_text_of(error)))
+            await driver.record(HandedOff(call=call.id, tool=call.tool, text=text_of(error)))
             return None
         answered = isinstance(error, ToolError | Handoff)
         outcome, text, detail = _explain(error, tool)
@@ -238,17 +237,10 @@ class _Execution:
 def _explain(error: BaseException, tool: Tool[..., Any]) -> tuple[Outcome, str, str | None]:
     """The outcome, what the model is told, and what only the developer is."""
     if isinstance(error, ToolError):
-        return error.outcome, _text_of(error), type(error).__name__
+        return error.outcome, text_of(error), type(error).__name__
     if isinstance(error, TimeoutError):
         return "timeout", f"The tool gave no result within {tool.timeout:g} s.", None
     return "error", f"The tool raised {type(error).__name__}.", describe(error)
-
-
-def _text_of(error: BaseException) -> str:
-    with contextlib.suppress(Exception):
-        if text := str(error):
-            return clean(shorten(text, MAX_SHOWN_CHARS))
-    return type(error).__name__
 
 
 def _as_json(tool: Tool[..., Any], value: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 from sureloop import clock
 from sureloop.calls import CallState
 from sureloop.driver import Driver
-from sureloop.errors import describe
+from sureloop.errors import Denied, describe
 from sureloop.events import Admitted, Finished, Outcome
-from sureloop.text import shorten
+from sureloop.text import shorten, text_of
 from sureloop.tools.declare import Tool
 from sureloop.tools.duplicates import Twin, find_twin, marks_of
 from sureloop.tools.schema import Invalid, parse_arguments
@@ -44,7 +44,7 @@ async def admit(driver: Driver, call: CallState) -> None:
             blocks=refused.blocks and effect != "read",
             detail=refused.detail,
         )
-    await driver.record(event)
+    driver.stage(event)
 
 
 async def _admission(driver: Driver, call: CallState) -> Admitted:
@@ -169,6 +169,8 @@ async def _ask(
     verdict, error = await driver.attend(gate, context, args, timeout=tool.timeout)
     if isinstance(verdict, bool):
         return verdict
+    if isinstance(error, Denied):
+        raise Refused("denied", text_of(error))
     fault = describe(error) if error else f"{type(verdict).__name__} in place of a bool"
     raise Refused("denied", "The call could not be checked.", f"a gate gave {fault}")
 
