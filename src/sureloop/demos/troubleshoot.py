@@ -13,9 +13,9 @@ from sureloop.models import Model, Planner, Request, ToolCall, call
 Category = Literal["network", "imports", "types", "general"]
 
 SIGNS: dict[Category, str] = {
-    "network": r"connection\w*|connect\w*|time ?out\w*|timed out|dns|ssl\w*|sockets?|proxy|https?"
+    "network": r"connect\w*|time ?out\w*|timed out|dns|ssl\w*|sockets?|proxy|https?"
     r"|httperror|urlerror|gaierror|readtimeout|network",
-    "imports": r"import\w*|module\w*|pip|packag\w+|venv|virtualenv|wheel|dependenc\w+",
+    "imports": r"import(?:s|ing|error)?|module\w*|pip|packag\w+|venv|virtualenv|wheel|dependenc\w+",
     "types": r"(?:type|value|attribute|key|index)error|nonetype|invalid literal|operand|wrong type",
 }
 PLAYBOOKS: dict[Category, list[str]] = {

@@ -6,7 +6,7 @@ from typing import get_args
 
 from sureloop import Call
 from sureloop.demos.support.service import Plan, Status
-from sureloop.demos.support.tools import ADDRESS
+from sureloop.demos.support.tools import ADDRESS, AFTER_SEARCH
 from sureloop.models import Request, ToolCall, call
 
 HELP = (
@@ -61,9 +61,7 @@ def decide(request: Request) -> ToolCall | list[ToolCall] | str:
     if not emails:
         if not made("search_users"):
             return call("search_users", **task.filters)
-        found = str(made("search_users")[0].result).removesuffix(
-            "\nFor dates, use get_user_details."
-        )
+        found = str(made("search_users")[0].result).removesuffix(f"\n{AFTER_SEARCH}")
         emails = re.findall(rf"\(({ADDRESS})\)", found)
         if not emails:
             wanted = ", ".join(f'{name} "{value}"' for name, value in task.filters.items())

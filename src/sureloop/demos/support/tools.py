@@ -19,6 +19,7 @@ from sureloop.demos.support.service import (
 )
 
 ADDRESS = r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}"
+AFTER_SEARCH = "If a list is all that was asked for, answer with these names."
 
 
 def _one_address(text: str) -> str:
@@ -51,7 +52,7 @@ def search_users(
     if not found:
         return "No customers match." + (" `text` matches only names and emails." if text else "")
     lines = [f"- {c.name} ({c.email}): {c.plan}, {c.status}" for c in found]
-    return "\n".join([f"Found {len(found)}:", *lines, "For dates, use get_user_details."])
+    return "\n".join([f"Found {len(found)}:", *lines, AFTER_SEARCH])
 
 
 @tool(effect="read")

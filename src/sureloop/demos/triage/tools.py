@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from sureloop import Context, Handoff, NotFound, Tool, Unavailable, tool
+from sureloop import Context, Denied, Handoff, NotFound, Tool, Unavailable, tool
 from sureloop.demos.triage.export import Number, State
 from sureloop.demos.triage.tracker import Counts, Hits, Issue, Tracker, words
 
@@ -67,7 +67,9 @@ def rests_on_sources(ctx: Context, args: Any) -> bool:
         if "number" in issue
     }
     sources = set(re.findall(r"#(\d+)", args.text))
-    return bool(sources) and sources <= seen
+    if not sources or not sources <= seen:
+        raise Denied("A summary must cite issues that you found, as #NUMBER, and no others.")
+    return True
 
 
 @tool(effect="idempotent", permit=rests_on_sources)
