@@ -1,14 +1,25 @@
 """Retries, timeouts and error lines, on synthetic failures."""
 
+import asyncio
 import json
 import logging
+import socket
 import time
 from email.utils import formatdate
 
 import pytest
 from models.support import PROTOCOLS, Listener, ask, play, sse
 
-from sureloop.models import Fallback, ModelError, Planner, Timeout, Usage, hosted, transport
+from sureloop.models import (
+    ChatCompletions,
+    Fallback,
+    ModelError,
+    Planner,
+    Timeout,
+    Usage,
+    hosted,
+    transport,
+)
 from sureloop.testing.provider import Raw, StandIn, Turn, error
 
 KEY = "sk-proj-Zq81mVt0PxLr47uWbN3e"
@@ -110,6 +121,26 @@ async def test_timeouts(timeout, delay, line):
     slow = Turn("word " * 5000, delay=delay)
     raised, _ = await failure("chat", slow, ask(stream=Listener()), timeout=timeout, retries=0)
     assert raised.reason == "model_unavailable" and line in str(raised)
+
+
+async def test_the_connect_timeout():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as server:
+        url = f"https://127.0.0.1:{server.getsockname()[1]}"  # Its handshake is never answered.
+        with pytest.raises(ModelError, match=r"no connection in 0\.05 s"):
+            await ChatCompletions("m", url, timeout=Timeout(connect=0.05), retries=0).reply(ask())
+
+
+async def test_a_failed_handshake_is_not_retried():
+    async def plain_http(reader, writer):
+        await reader.read(10_000)
+        writer.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(plain_http, "127.0.0.1") as server:
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        with pytest.raises(ModelError, match="TLS failed") as raised:
+            await ChatCompletions("m", url).reply(ask())
+    assert raised.value.reason == "model_error"
 
 
 async def test_an_endless_response_is_refused(monkeypatch):
