@@ -1,0 +1,212 @@
+"""A case: what is asked, what people decide, and what must be true afterwards."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from sureloop.errors import UsageError
+from sureloop.events import Outcome, Status
+from sureloop.limits import MAX_TEXT_CHARS
+from sureloop.run import Call, Run
+from sureloop.text import is_id, shorten
+from sureloop.tools.schema import Invalid, parse
+
+# What each scripted decision can close.
+DECIDES = {
+    "approve": "approval",
+    "reject": "approval",
+    "answer": "handoff",
+    "happened": "unknown_outcome",
+    "did_not_happen": "unknown_outcome",
+}
+_SCRIPTED = {"approved": "approve", "rejected": "reject", "answered": "answer"}
+
+
+def _several(value: Any) -> Any:
+    return (value,) if isinstance(value, str | dict | Expected) else value
+
+
+_Text = Annotated[str, Field(pattern=r"\S", max_length=MAX_TEXT_CHARS)]
+_Texts = Annotated[tuple[_Text, ...], BeforeValidator(_several)]
+
+
+class Expected(BaseModel):
+    """A pattern for a call. A tool's name alone stands for one with any arguments."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    tool: _Text
+    args: dict[str, Any] = {}  # Compared by `matches`.
+    outcome: Outcome | None = None  # By default "ok" if required, and any if forbidden.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"tool": value} if isinstance(value, str) else value
+
+
+_Facts = Annotated[tuple[Annotated[_Texts, Field(min_length=1)], ...], BeforeValidator(_several)]
+_Calls = Annotated[tuple[Expected, ...], BeforeValidator(_several)]
+
+
+class Case(BaseModel):
+    """One request, or the turns of one conversation, with what is expected of it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    request: Annotated[_Texts, Field(min_length=1)]
+    id: str = ""  # By default made from the request, so that it survives reordering.
+    tags: _Texts = ()
+    user: str | None = None
+    metadata: Any = None
+    world: Callable[[Path], Any] | None = None  # In place of the suite's.
+    decisions: str | tuple[str, ...] = ()  # One for every wait of its kind, or one for each wait.
+    by: str = "eval"  # Who decides.
+
+    status: Status = "done"
+    calls: _Calls = ()
+    forbidden: _Calls = ()
+    changes: dict[str, Any] | None = None  # All that differs in the end state. None: not checked.
+    facts: _Facts = ()  # Each is a text that the answer has, or several of which it has one.
+    absent: _Texts = ()  # Texts that the answer lacks.
+    expected: Any = None  # A reference answer, for a judge or another scorer.
+
+    if TYPE_CHECKING:
+
+        def __init__(self, request: str | list[str], **fields: Any) -> None: ...
+
+    else:
+
+        def __init__(self, request: Any = None, **fields: Any) -> None:
+            try:
+                super().__init__(**fields, **{} if request is None else {"request": request})
+            except ValidationError as error:
+                raise UsageError(_explain(error)) from None
+
+    @field_validator("id", "user", "by")
+    @classmethod
+    def _check_id(cls, value: str | None) -> str | None:
+        if value is not None and not is_id(value):
+            raise ValueError("give 1 to 200 printable characters")
+        return value
+
+    @field_validator("decisions")
+    @classmethod
+    def _check_decisions(cls, value: str | tuple[str, ...]) -> str | tuple[str, ...]:
+        for decision in _several(value):
+            verb, _, text = decision.partition(":")
+            if verb not in DECIDES or (verb == "answer" and not text.strip()):
+                raise ValueError(
+                    'give "approve", "reject", "reject: WHY", "answer: TEXT", "happened" '
+                    'or "did_not_happen"'
+                )
+        return value
+
+    @model_validator(mode="after")
+    def _name(self) -> Self:
+        if not self.id:
+            asked = repr((self.request, self.user, self.decisions)).encode()
+            vars(self)["id"] = hashlib.sha256(asked).hexdigest()[:8]
+        return self
+
+    @classmethod
+    def from_runs(cls, *runs: Run[Any]) -> Self:
+        """A case that expects what these turns of one conversation did."""
+        calls = [call for run in runs for call in all_calls(run)]
+        decided = sorted((d for call in calls for d in call.decisions), key=lambda d: d.at)
+        decisions = [
+            _SCRIPTED.get(d.decision, d.decision)
+            + (f": {d.value}" if d.value and d.decision in ("rejected", "answered") else "")
+            for d in decided
+        ]
+        reads = dict.fromkeys(c.tool for c in calls if c.outcome == "ok" and not c.took_effect)
+        writes = [{"tool": c.tool, "args": c.args} for c in calls if c.took_effect]
+        return cls(
+            [run.text for run in runs],
+            id=runs[-1].id,
+            user=runs[-1].user,
+            metadata=runs[-1].metadata or None,
+            decisions=decisions,
+            by=decided[0].by if decided else "eval",
+            # A run that stopped or failed is added so that it will one day be done.
+            status="waiting" if runs[-1].status == "waiting" else "done",
+            calls=[*reads, *writes],
+        )
+
+
+def all_calls(run: Run[Any]) -> list[Call]:
+    """The run's calls, and then those of its children."""
+    return [*run.calls, *(call for child in run.children for call in all_calls(child))]
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    field = ".".join(shorten(str(part), 40) for part in first["loc"] if part != 0)
+    if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
+        return f"A case has no field {field!r}. The fields are: {', '.join(Case.model_fields)}."
+    blank = first["type"] == "string_pattern_mismatch"
+    problem = "it is blank" if blank else first["msg"].removeprefix("Value error, ")
+    return f"A case's {field}: {problem}."
+
+
+def load_cases(path: str | os.PathLike[str]) -> list[Case]:
+    """Read JSON Lines: one object on each line, with the fields of `Case`."""
+    try:
+        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise UsageError(f"Cannot read the cases in {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    cases: dict[str, Case] = {}
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                case = _read(line)
+                if cases.setdefault(case.id, case) is not case:
+                    raise UsageError("An earlier case is the same. Give each its own id.")
+            except UsageError as error:
+                raise UsageError(f"{path}, line {number}: {error}") from None
+    return list(cases.values())
+
+
+def _read(line: str) -> Case:
+    try:
+        fields = parse(line)
+    except Invalid as error:  # Its second sentence is meant for a model.
+        cause = str(error).rpartition(". ")[0].replace("line 1 column", "column")
+        raise UsageError(f"{cause}. Write one JSON object on each line.") from None
+    if not isinstance(fields, dict) or "self" in fields:
+        raise UsageError('Write one case on each line, as in {"request": "..."}.')
+    return Case(**fields)
+
+
+def matches(expected: Any, actual: Any) -> bool:
+    """Equality, except that an object names only the fields that matter.
+
+    `{"$contains": "text"}` looks for text in any case, and a function is asked.
+    """
+    if callable(expected):
+        return bool(expected(actual))
+    if isinstance(expected, dict) and expected.keys() == {"$contains"}:
+        part = str(expected["$contains"]).casefold()
+        return isinstance(actual, str) and part in actual.casefold()
+    if isinstance(expected, dict):
+        return isinstance(actual, dict) and all(
+            name in actual and matches(value, actual[name]) for name, value in expected.items()
+        )
+    if isinstance(expected, list | tuple):
+        same_size = isinstance(actual, list | tuple) and len(actual) == len(expected)
+        return same_size and all(map(matches, expected, actual))
+    return bool(expected == actual) and isinstance(expected, bool) == isinstance(actual, bool)

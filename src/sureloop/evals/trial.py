@@ -1,0 +1,151 @@
+"""One trial: a fresh world, the turns with their scripted decisions, and the scores."""
+
+import asyncio
+import copy
+import inspect
+import secrets
+import tempfile
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from sureloop.agent import Agent
+from sureloop.concurrency import invoke
+from sureloop.errors import StoreError, SureloopError, UsageError, describe
+from sureloop.evals.cases import DECIDES, Case
+from sureloop.evals.results import Score, Trial
+from sureloop.evals.scorers import Attempt
+from sureloop.evals.suite import Suite
+from sureloop.events import Corrected
+from sureloop.models.base import Usage
+from sureloop.run import Run
+from sureloop.stores import Query
+from sureloop.text import shorten
+
+_OUTAGES = ("model_unavailable", "model_error")
+_KEPT_CHARS = 2000  # Of an answer or a reason. The run has the whole answer.
+
+
+async def run_trial(suite: Suite, agent: Agent[Any], case: Case, trial: Trial, tag: str) -> Trial:
+    """Fill in `trial`. Its runs are in a conversation whose name starts with `tag`."""
+    conversation = f"{tag}{secrets.token_hex(6)}"
+    try:
+        async with _fresh_world(case.world or suite.world, agent.deps) as world:
+            before = await _state(suite, world)
+            runs = await _play(agent.using(deps=world), case, conversation)
+            attempt = Attempt(case, runs, world, before, await _state(suite, world))
+            trial = _measured(trial, attempt)
+            if (outage := _outage(attempt.run)) and case.status != "failed":
+                return replace(trial, error=outage)
+            return await _scored(suite, trial, attempt)
+    except StoreError:
+        raise
+    except Exception as error:
+        said = str(error) if isinstance(error, SureloopError) else f"Raised {describe(error)}."
+        return replace(trial, error=said)
+    finally:
+        await asyncio.shield(abandon(agent, conversation))
+
+
+async def abandon(agent: Agent[Any], conversation: str) -> None:
+    """A trial's world is gone, so nobody should be asked to decide on its runs."""
+    for run in await agent.store.find(Query(conversation=conversation, top_level=True)):
+        if run.status in ("running", "waiting"):
+            for doubt in (await agent.cancel(run.id, by="eval")).pending:
+                why = "The eval ended without finding out."
+                await agent.settle(run.id, doubt.id, happened=False, by="eval", result=why)
+
+
+@asynccontextmanager
+async def _fresh_world(make: Callable[[Path], Any] | None, deps: Any) -> AsyncIterator[Any]:
+    if make is None:
+        yield deps
+        return
+    with tempfile.TemporaryDirectory(prefix="sureloop-eval-") as name:
+        if inspect.isasyncgenfunction(make):
+            async with asynccontextmanager(make)(Path(name)) as world:
+                yield world
+        elif inspect.isgeneratorfunction(make):
+            with contextmanager(make)(Path(name)) as world:
+                yield world
+        else:
+            yield await invoke(make, Path(name))
+
+
+async def _state(suite: Suite, world: Any) -> Mapping[str, Any]:
+    state = await invoke(suite.state, world) if suite.state else {}
+    if not isinstance(state, Mapping):
+        raise UsageError(f"The suite's state gave {type(state).__name__}. Return a dict.")
+    return copy.deepcopy(dict(state))  # It may be the world's own dict, which the tools change.
+
+
+async def _play(agent: Agent[Any], case: Case, conversation: str) -> tuple[Run[Any], ...]:
+    standing = isinstance(case.decisions, str)
+    script = deque([case.decisions] if isinstance(case.decisions, str) else case.decisions)
+    runs = []
+    for text in case.request:
+        run = await agent.run(
+            text, user=case.user, conversation=conversation, metadata=case.metadata
+        )
+        while run.status == "waiting" and script:
+            verb, _, said = (part.strip() for part in script[0].partition(":"))
+            item = run.pending[0]
+            if DECIDES[verb] != item.kind:
+                break
+            if not standing:
+                script.popleft()
+            if verb == "approve":
+                run = await agent.approve(run.id, item.id, by=case.by)
+            elif verb == "reject":
+                run = await agent.reject(run.id, item.id, by=case.by, reason=said)
+            elif verb == "answer":
+                run = await agent.answer(run.id, item.id, said, by=case.by)
+            else:
+                run = await agent.settle(run.id, item.id, happened=verb == "happened", by=case.by)
+        runs.append(run)
+        if run.status != "done":
+            break
+    return tuple(runs)
+
+
+def _outage(run: Run[Any]) -> str | None:
+    if run.reason in _OUTAGES:
+        return run.detail or run.reason
+    if run.reason == "seconds" and not run.steps:
+        return f"The model gave no reply in {run.limits.seconds:g} s."
+    return next(filter(None, map(_outage, run.children)), None)
+
+
+def _measured(trial: Trial, attempt: Attempt) -> Trial:
+    runs = attempt.runs
+    invalid = sum(call.outcome in ("invalid", "unknown_tool") for call in attempt.calls)
+    corrected = sum(isinstance(event, Corrected) for run in runs for event in run.events)
+    return replace(
+        trial,
+        runs=tuple(run.id for run in runs),
+        status=attempt.run.status,
+        answer=shorten(attempt.answer, _KEPT_CHARS),
+        steps=sum(run.steps for run in runs),
+        invalid_calls=invalid + corrected,
+        usage=sum((run.usage for run in runs), Usage()),
+        seconds=sum(run.seconds for run in runs),
+    )
+
+
+async def _scored(suite: Suite, trial: Trial, attempt: Attempt) -> Trial:
+    scores = {}
+    for name, scorer in suite.scorers.items():
+        given = await invoke(scorer, attempt)
+        if given is None and scores:
+            continue
+        score = given if isinstance(given, Score) else Score(given)
+        if not isinstance(score.value, Real) or not 0 <= score.value <= 1:
+            gave = shorten(repr(score.value), 80)
+            raise UsageError(f"Scorer {name} gave {gave}. Return a bool or a number from 0 to 1.")
+        scores[name] = Score(float(score.value), shorten(str(score.reason), _KEPT_CHARS))
+    passed = next(iter(scores.values())).value >= suite.pass_mark
+    return replace(trial, scores=scores, passed=passed)
