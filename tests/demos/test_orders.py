@@ -4,7 +4,7 @@ from datetime import date, timedelta
 import httpx
 import pytest
 
-from sureloop import Context, DecisionError, Denied, NotFound, ToolError, Unavailable, clock
+from sureloop import Context, DecisionError, Denied, NotFound, ToolError, Unavailable
 from sureloop.demos import orders
 from sureloop.demos.database import transaction
 from sureloop.demos.orders import Answer, OrderService, Shop
@@ -13,7 +13,7 @@ from sureloop.demos.orders.cases import CASES, observe, table
 from sureloop.demos.orders.planner import decide
 from sureloop.demos.orders.tools import change_address, order_status
 from sureloop.models import Planner, call
-from sureloop.testing import Scripted
+from sureloop.testing import Clock, Scripted
 
 OLD, NEW = "12 Mill Lane, Leeds", "5 Harbour Road, Whitby"
 
@@ -160,12 +160,13 @@ async def test_rejection(writer, shop):
     assert (run.result().orders[0].decision, shop.service.requests) == ("not_changed", [])
 
 
-async def test_expiry(writer, shop, monkeypatch):
+async def test_expiry(writer, shop):
     run = await writer.run(f"Send A-101 to {NEW}", user="ann")
-    monkeypatch.setattr(clock, "offset", run.limits.approval_seconds + 1)
-    with pytest.raises(DecisionError, match="expired"):
-        await writer.approve(run.id, run.pending[0].id, by="ann")
-    run = await writer.resume(run.id)
+    with Clock() as clock:
+        clock.advance(hours=25)
+        with pytest.raises(DecisionError, match="expired"):
+            await writer.approve(run.id, run.pending[0].id, by="ann")
+        run = await writer.resume(run.id)
     assert (run.calls[0].outcome, run.result().orders[0].decision) == ("expired", "not_changed")
     assert shop.service.requests == []
 

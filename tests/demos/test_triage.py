@@ -10,7 +10,7 @@ from sureloop.demos import Options
 from sureloop.demos.triage import Tracker, demo, export, tools
 from sureloop.demos.triage.tracker import SAMPLE
 from sureloop.models import Planner, Reply, Usage, call
-from sureloop.testing import Scripted
+from sureloop.testing import Scripted, replay
 
 POST = "Summarise the open issues about sync and post the summary"
 ISSUE = {"number": 1, "title": "Café", "body": "", "state": "OPEN", "labels": [], "comments": []}
@@ -209,3 +209,5 @@ async def test_a_run_can_be_killed_inspected_resumed_and_replayed(tmp_path):
     run = await agent.resume("r")
     run = await agent.approve("r", run.pending[0].id, by="bob")
     assert (run.status, run.calls[0].attempts, len(agent.deps.summaries())) == ("done", 1, 1)
+    assert (await replay(agent, "r")).ok
+    assert not (await replay(agent.using(instructions="Be brief."), "r")).ok

@@ -52,8 +52,9 @@ def named(text: str) -> list[str]:
 def findings(calls: Iterable[Call]) -> dict[str, Finding]:
     """What the calls show of each order. A change outranks a lookup, and a success a failure."""
     usable = [c for c in calls if c.outcome not in (None, "invalid", "unknown_tool")]
-    usable.sort(key=lambda c: (c.tool == "change_address", c.outcome == "ok"))
-    return {c.args["order_id"]: _finding(c) for c in usable}
+    ranked = sorted(usable, key=lambda c: (c.tool == "change_address", c.outcome == "ok"))
+    best = {c.args["order_id"]: c for c in ranked}
+    return {c.args["order_id"]: _finding(best[c.args["order_id"]]) for c in usable}
 
 
 def _finding(call: Call) -> Finding:

@@ -68,7 +68,8 @@ def decide(request: Request) -> ToolCall | list[ToolCall] | str:
             return f"I found no customer with {wanted}. {HELP}"
         if not (task.action or notify or "details" in task.intents):
             return found
-        if "text" in task.filters and len(emails) > 1:
+        name = set(task.filters.get("text", "").split())
+        if name and (len(emails) > 1 or not name <= set(re.findall(r"\w+", found.lower()))):
             return f"{found}\nWhich one do you mean? Give the email address."
 
     if task.intents & {"details", "find", "remind"} and not made("get_user_details"):
@@ -138,6 +139,8 @@ def parse(text: str) -> Task:
         raise Unclear("I could not parse that request.")
     if emails and unplaced:
         raise Unclear(f'I could not parse "{unplaced}".')
+    if emails and actions and new_plan and "switch" not in intents:
+        raise Unclear("Ask for one change at a time.")
     if len(actions) > 1 or (len(emails) > 1 and writes and len(intents - {"send"}) > 1):
         raise Unclear("Ask for one change at a time.")
     if writes and not (emails or filters):
