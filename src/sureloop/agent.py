@@ -16,8 +16,8 @@ from sureloop.concurrency import sync_twin
 from sureloop.conversations import forget_runs
 from sureloop.decisions import decide
 from sureloop.driving import check_same, create, drive
-from sureloop.errors import RunBusy, UnknownRun, UsageError
-from sureloop.events import Decision, Event, Started, Status
+from sureloop.errors import RunBusy, SureloopError, UnknownRun, UsageError, log
+from sureloop.events import Cancelled, Decision, Event, Started, Status
 from sureloop.journal import Journal
 from sureloop.limits import MAX_TEXT_CHARS, Limits
 from sureloop.observers import Feed
@@ -105,8 +105,12 @@ class Agent(Parts[OutputT]):
 
         async def recovered(run_id: str) -> Run[OutputT] | None:
             async with room:
-                with suppress(RunBusy, UnknownRun):
+                try:
                     return await self.resume(run_id)
+                except (RunBusy, UnknownRun):
+                    pass
+                except SureloopError as error:  # One bad run must not strand the others.
+                    log.warning("run=%s was not recovered: %s", run_id, error)
             return None
 
         runs = await asyncio.gather(*map(recovered, await self.due()))
@@ -280,7 +284,9 @@ class Agent(Parts[OutputT]):
     async def _drive(
         self, journal: Journal, limits: dict[str, Any], new: Started | None = None
     ) -> None:
-        if not journal.state.ended:
+        if isinstance(ended := journal.state.ended, Cancelled):
+            await cancel_tree(journal, ended.by)  # In case the canceller died half way down.
+        elif not ended:
             await drive(self, journal, limits, new)
 
     async def _decide(
@@ -290,7 +296,7 @@ class Agent(Parts[OutputT]):
         journal = await self._own(run_id)
         fresh = await decide(self, journal, call_id, decision, by, value)
         status = journal.state.status
-        if drive and (status == "running" or (fresh and status != "waiting")):
+        if drive and (status == "running" or (fresh and status in ("stopped", "failed"))):
             with suppress(RunBusy):  # That driver looks for decisions once it has let go.
                 await self._drive(journal, {})
         return await self._typed(journal)

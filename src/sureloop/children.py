@@ -31,7 +31,6 @@ async def delegate(driver: Driver, call: CallState) -> None:
     from sureloop.driving import drive_to_rest  # The loop runs itself here.
 
     parent = driver.state
-    driver.check_interrupted()
     agent = child_agent(driver.agent, call)
     journal = Journal(driver.journal.store, call.child or "", agent.observers if agent else ())
     await journal.refresh()
@@ -43,7 +42,7 @@ async def delegate(driver: Driver, call: CallState) -> None:
     if child.events:
         await driver.record(_standing(call, child), when=lambda: _stale(call, child))
     if not child.ended:
-        if limit := parent.budget_spent():
+        if not child.events and (limit := parent.budget_spent()):
             return await driver.stop_at(limit)
         limits = _share(driver, agent, child)
         new = None if child.events else _start(parent, agent, call, limits)
@@ -60,7 +59,9 @@ async def delegate(driver: Driver, call: CallState) -> None:
     elif child.halted and child.status != "waiting":
         if child.reason in ("model_unavailable", "model_error"):
             await driver.fail(child.reason, f"{agent.name}: {child.halted.detail}")
-        elif not parent.budget_spent():
+        elif limit := parent.budget_spent():
+            await driver.stop_at(limit)
+        else:
             why = f"The agent {child.status} ({child.reason}). {_done(child)}"
             await _close(driver, call, child, "error", why)
     return None
@@ -84,10 +85,10 @@ def _start(parent: State, agent: "Agent[Any]", call: CallState, limits: dict[str
 def _share(driver: Driver, agent: "Agent[Any]", child: State) -> dict[str, Any]:
     """The child's own limits, cut down to what it has used plus what its parent has left."""
     parent = driver.state
-    allowed = {"seconds": child.seconds + max(driver.deadline - time.monotonic(), 0.001)}
-    if tokens := parent.limits.tokens:
+    allowed = {"seconds": child.seconds + driver.deadline - time.monotonic()}
+    if (tokens := parent.limits.tokens) is not None:
         allowed["tokens"] = child.usage.tokens + tokens - parent.usage.tokens
-    if cost := parent.limits.cost_usd:
+    if (cost := parent.limits.cost_usd) is not None:
         allowed["cost_usd"] = (child.usage.cost_usd or 0) + cost - (parent.usage.cost_usd or 0)
     own = agent.limits.model_dump(include={"seconds", "tokens", "cost_usd"})
     return own | {name: min(value, own[name] or value) for name, value in allowed.items()}
@@ -123,7 +124,7 @@ def _standing(call: CallState, child: State) -> Delegated:
         call=call.id,
         tool=call.tool,
         child_seq=len(child.events),
-        status=child.status,
+        status=child.status if child.events else "cancelled",  # It never started, and never will.
         pending=child.pending,
         usage=child.usage,
     )
@@ -133,6 +134,11 @@ def _stale(call: CallState, child: State) -> bool:
     return not call.delegated or call.delegated.child_seq < len(child.events)
 
 
+async def _note(parent: Journal, call: CallState, child: State) -> None:
+    await parent.refresh()
+    await parent.append(_standing(call, child), when=lambda: _stale(call, child))
+
+
 async def tell_parent(journal: Journal) -> None:
     """Pass a change that the parent's driver did not make up through every ancestor."""
     child = journal.state
@@ -140,7 +146,7 @@ async def tell_parent(journal: Journal) -> None:
         parent = Journal(journal.store, child.started.parent, journal.observers)
         if await parent.refresh():
             call = parent.state.calls[child.started.parent_call or ""]
-            await parent.append(_standing(call, child), when=lambda: _stale(call, child))
+            await _note(parent, call, child)
             await tell_parent(parent)
 
 
@@ -157,8 +163,9 @@ async def cancel_tree(journal: Journal, by: str) -> None:
     state = journal.state
     if state.events:
         await journal.append(Cancelled(by=by), when=lambda: not state.ended)
-        for child in await journal.children():
-            child.observers = journal.observers
+        for call in state.delegations:
+            child = Journal(journal.store, call.child or "", journal.observers)
+            await child.refresh()
             await cancel_tree(child, by)
-        await journal.refresh()
+            await _note(journal, call, child.state)
         await tell_parent(journal)

@@ -40,8 +40,10 @@ async def decide(
     if _ENDS[decision] != "unknown_outcome" and call.open and await parent_cancelled(owner):
         raise DecisionError(f"Too late to decide on {call.tool}: the run was cancelled.")
     event = Decided(call=call.id, tool=call.tool, decision=decision, by=by, value=value)
-    fresh = await owner.append(event, when=lambda: _undecided(call, event))
-    await tell_parent(owner)
+    try:
+        fresh = await owner.append(event, when=lambda: _undecided(call, event))
+    finally:  # Also after a refusal, which may mean that the parent is out of date.
+        await tell_parent(owner)
     if owner is not journal:
         await journal.refresh()
     return fresh

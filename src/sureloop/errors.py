@@ -72,6 +72,10 @@ class Unavailable(ToolError):
     outcome = "unavailable"
 
 
+class InDoubt(Exception):
+    """Raised by a tool: the attempt may have taken effect, and the text says what is known."""
+
+
 class Handoff(Exception):
     """Raised by a tool: nothing was changed, and the run waits for a person's `answer`."""
 

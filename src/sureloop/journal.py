@@ -124,7 +124,7 @@ class Journal:
             known + 1,
             self.staged,
             summary=None if unchanged else summarize(state),
-            durable=not running or any(map(_must_outlast_power_loss, batch)),
+            durable=not (running and self.claim) or any(map(_must_outlast_power_loss, batch)),
             claim=self.claim,
         )
 
@@ -169,9 +169,7 @@ async def read_run(store: Store, run_id: str) -> Run[Any]:
 def _must_outlast_power_loss(event: ev.Event) -> bool:
     if isinstance(event, ev.Attempted):
         return event.effect != "read"
-    if isinstance(event, ev.Finished):
-        return event.effect in ("write", "idempotent")
-    return isinstance(event, ev.Decided)
+    return isinstance(event, ev.Finished) and event.effect in ("write", "idempotent")
 
 
 def summarize(state: State) -> Summary:
@@ -181,6 +179,8 @@ def summarize(state: State) -> Summary:
             counts = outcomes.setdefault(call.tool[:64], {})
             counts[call.outcome] = counts.get(call.outcome, 0) + 1
     expiries = [item.expires_at for item in state.pending if item.expires_at]
+    children = [call.delegated.status if call.delegated else None for call in state.delegations]
+    half_cancelled = state.status == "cancelled" and not {*children} <= {"done", "cancelled"}
     started = state.started
     return Summary(
         id=started.run_id,
@@ -194,7 +194,7 @@ def summarize(state: State) -> Summary:
         pending=state.pending,
         created=started.at,
         updated=state.events[-1].at,
-        due=0 if state.status == "running" else min(expiries, default=None),
+        due=0 if state.status == "running" or half_cancelled else min(expiries, default=None),
         seq=len(state.events),
         steps=state.steps,
         seconds=state.seconds,

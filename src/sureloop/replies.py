@@ -1,6 +1,5 @@
 """Asking the model for its next reply, and judging an answer."""
 
-import base64
 import os
 import time
 from dataclasses import replace
@@ -11,8 +10,10 @@ from sureloop.errors import ModelError, UsageError, describe
 from sureloop.events import Answered, Configured, Corrected, Replied
 from sureloop.limits import MAX_CALLS_PER_REPLY, MAX_SHOWN_CHARS, MAX_TEXT_CHARS
 from sureloop.models.base import Reply, Request, ToolCall
-from sureloop.text import as_text, clean, shorten
+from sureloop.text import as_text, clean, dumps, shorten
 from sureloop.tools.schema import Invalid, parse_answer
+
+_ID_LETTERS = b"abcdefghijkmnpqrstuvwxyz23456789" * 8  # A letter for each value of a byte.
 
 
 async def ask_model(driver: Driver) -> None:
@@ -33,10 +34,9 @@ async def ask_model(driver: Driver) -> None:
         driver.relay.written = False
     began = time.monotonic()
     reply, error = await driver.attend(agent.model.reply, request)
-    if not isinstance(reply, Reply):
+    if error or not (reply := _recordable(reply)):
         await _model_failed(driver, error)
         return
-    reply = _recordable(reply)
     if driver.relay and not driver.relay.written:  # From a model that does not stream.
         driver.relay.write(reply.text)
     driver.stage(Replied(reply=reply, seconds=round(time.monotonic() - began, 4)))
@@ -69,7 +69,7 @@ async def _model_failed(driver: Driver, error: BaseException | None) -> None:
     if isinstance(error, UsageError):
         raise error
     if not isinstance(error, ModelError):
-        fault = f"raised {describe(error)}" if error else "returned something other than a Reply"
+        fault = f"raised {describe(error)}" if error else "returned no well-formed Reply"
         await driver.fail("model_error", f"The model {fault}.")
     elif error.reason == "context_overflow" and (cut := driver.history.shorter()):
         await driver.record(cut)
@@ -77,17 +77,26 @@ async def _model_failed(driver: Driver, error: BaseException | None) -> None:
         await driver.fail(error.reason, clean(str(error)))
 
 
-def _recordable(reply: Reply) -> Reply:
-    """The reply with the runtime's own call ids, and within the limits of size."""
-    if len(reply.calls) > MAX_CALLS_PER_REPLY:
-        problem = f"Make at most {MAX_CALLS_PER_REPLY} calls at a time."
-        reply = replace(reply, calls=(), native=None, problem=problem)
+def _recordable(reply: Any) -> Reply | None:
+    """The reply with the runtime's own call ids and within the limits of size, if well formed."""
+    try:
+        if reply.native is not None:
+            dumps(reply.native)
+        return _bounded(reply) if reply.usage.tokens >= 0 else None
+    except (AttributeError, TypeError, ValueError):
+        return None
+
+
+def _bounded(reply: Reply) -> Reply:
+    if len(reply.calls) > MAX_CALLS_PER_REPLY or len(reply.text) > MAX_TEXT_CHARS:
+        problem = f"Send at most {MAX_CALLS_PER_REPLY} calls and {MAX_TEXT_CHARS:,} characters."
+        reply = Reply(usage=reply.usage, model=reply.model, problem=problem)
     calls = tuple(
         ToolCall(
             clean(call.tool[:200]),
             clean(call.arguments[: MAX_TEXT_CHARS + 1]),  # Still too long, if it was.
             clean(call.provider_id),
-            base64.b32encode(os.urandom(10))[:9].decode().lower(),
+            os.urandom(9).translate(_ID_LETTERS).decode(),
         )
         for call in (() if reply.refusal else reply.calls)
     )

@@ -224,9 +224,10 @@ class State:
 
     def budget_spent(self) -> str | None:
         """The limit, of those that child runs share, that has been reached."""
-        if self.limits.tokens and self.usage.tokens >= self.limits.tokens:
+        tokens, cost_usd = self.limits.tokens, self.limits.cost_usd
+        if tokens is not None and self.usage.tokens >= tokens:
             return "tokens"
-        if self.limits.cost_usd and (self.usage.cost_usd or 0) >= self.limits.cost_usd:
+        if cost_usd is not None and (self.usage.cost_usd or 0) >= cost_usd:
             return "cost_usd"
         return None
 

@@ -26,7 +26,7 @@ class Summary:
     pending: tuple[Pending, ...]
     created: float
     updated: float
-    due: float | None  # From when it needs a driver: 0 if running, else an approval's expiry.
+    due: float | None  # From when it needs a driver: 0 for now, or an approval's expiry.
     seq: int
     steps: int
     seconds: float
@@ -113,8 +113,8 @@ class Store(ABC):
     ) -> bool:
         """Commit `rows` from position `seq` on, with the summary if there is one, all or nothing.
 
-        False if `seq` is taken, or if it is past 1 and the run is gone. `RunBusy` if `claim` has
-        been lost. A `durable` append returns once it and all before it are synced to disk.
+        False unless `seq` is the run's next position. `RunBusy` if `claim` has been lost.
+        A `durable` append returns once it and all before it are synced to disk.
         """
 
     @abstractmethod

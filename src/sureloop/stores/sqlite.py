@@ -46,7 +46,10 @@ CREATE TABLE records (shelf TEXT, key TEXT, value TEXT NOT NULL, PRIMARY KEY (sh
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT}
 """
-_APPEND = "INSERT INTO events SELECT (n << 32) + ?, ? FROM runs WHERE id = ?"
+_APPEND = """
+INSERT INTO events SELECT (n << 32) + :seq, :row FROM runs WHERE id = :run
+    AND (:seq = 1 OR EXISTS (SELECT 1 FROM events WHERE id = (n << 32) + :seq - 1))
+"""
 _RANGE = "events.id > (n << 32) + ? AND events.id < (n + 1) << 32"
 
 _NOT_A_STORE = "it is not a Sureloop store. Choose another path."
@@ -83,14 +86,17 @@ class SQLiteStore(Store):
         durable: bool,
         claim: Claim | None,
     ) -> bool:
+        numbered = [{"run": run_id, "seq": n, "row": row} for n, row in enumerate(rows, seq)]
+
         def insert(db: sqlite3.Connection) -> bool:
-            if summary is None and len(rows) == 1:  # The usual case needs no explicit transaction.
-                return db.execute(_APPEND, (seq, rows[0], run_id)).rowcount > 0
+            if summary is None and len(rows) == 1:  # One statement needs no explicit transaction.
+                return db.execute(_APPEND, numbered[0]).rowcount > 0
             with _transaction(db):
                 if summary:
                     _index(db, summary, new=seq == 1)
-                numbered = [(n, row, run_id) for n, row in enumerate(rows, seq)]
-                return db.executemany(_APPEND, numbered).rowcount > 0
+                if db.executemany(_APPEND, numbered).rowcount < len(rows):
+                    raise sqlite3.IntegrityError  # Takes the summary back too.
+            return True
 
         try:
             appended = await self._use(insert)
@@ -175,6 +181,7 @@ class SQLiteStore(Store):
         except BaseException:
             db.close()
             raise
+        weakref.finalize(self, db.close).atexit = False  # At exit a thread may still be using it.
         return db
 
     def _is_new(self, db: sqlite3.Connection) -> bool:
@@ -231,10 +238,6 @@ class SQLiteStore(Store):
             if self._locks:
                 self._locks.forget()
         self._mutex.release()
-
-    def __del__(self) -> None:
-        if self._db:
-            self._db.close()
 
 
 def _create_private(path: Path) -> None:

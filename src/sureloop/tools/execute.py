@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from sureloop import clock
@@ -13,7 +13,16 @@ from sureloop.calls import IN_DOUBT, CallState
 from sureloop.children import delegate, tell_parent
 from sureloop.concurrency import background_loop
 from sureloop.driver import Driver
-from sureloop.errors import Handoff, RunBusy, SureloopError, ToolError, Unavailable, describe, log
+from sureloop.errors import (
+    Handoff,
+    InDoubt,
+    RunBusy,
+    SureloopError,
+    ToolError,
+    Unavailable,
+    describe,
+    log,
+)
 from sureloop.events import Attempted, Effect, Finished, HandedOff, Outcome, Retrying
 from sureloop.journal import Journal
 from sureloop.limits import MAX_TEXT_CHARS
@@ -57,6 +66,8 @@ class _Execution:
             await self.fail("expired", EXPIRED)
         elif call.waiting == "unknown_outcome":
             await self.reconcile()
+        elif call.delegated and self.driver.out_of_time:  # The loop would not get this far.
+            await delegate(self.driver, call)
 
     async def finish(self) -> None:
         await self.step()
@@ -212,8 +223,7 @@ class _Execution:
         found, _ = await self.driver.attend(
             tool.reconcile, self.context(), args, timeout=tool.timeout
         )
-        nothing = found is None or found is False or found in ("", [], (), {})
-        if nothing or (finished := self.checked(found)).outcome != "ok":
+        if not found or (finished := self.checked(found)).outcome != "ok":
             return False
         await self.close(replace(finished, via="reconcile"))
         return True
@@ -238,6 +248,8 @@ def _explain(error: BaseException, tool: Tool[..., Any]) -> tuple[Outcome, str, 
     """The outcome, what the model is told, and what only the developer is."""
     if isinstance(error, ToolError):
         return error.outcome, text_of(error), type(error).__name__
+    if isinstance(error, InDoubt):
+        return "error", text_of(error), "InDoubt"
     if isinstance(error, TimeoutError):
         return "timeout", f"The tool gave no result within {tool.timeout:g} s.", None
     return "error", f"The tool raised {type(error).__name__}.", describe(error)
@@ -247,11 +259,21 @@ def _as_json(tool: Tool[..., Any], value: Any) -> Any:
     valid = tool.returns.validate_python(value)
     if type(valid) is str:
         return shorten(clean(valid), MAX_TEXT_CHARS)
-    # "error", because an instance is not validated again, and may have been changed or half built.
+    # Pydantic does not validate an instance again, though it may be half built or since changed.
+    _require_whole(valid)
     data = dumps(tool.returns.dump_python(valid, by_alias=True, warnings="error"))
     if len(data) > MAX_TEXT_CHARS and len(text := data.decode()) > MAX_TEXT_CHARS:
         return shorten(text, MAX_TEXT_CHARS)
     return from_json(data)
+
+
+def _require_whole(value: Any) -> None:
+    if isinstance(value, BaseModel):
+        for name in type(value).model_fields:
+            _require_whole(vars(value)[name])
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_whole(item)
 
 
 def _mismatch(error: Exception) -> str:

@@ -99,9 +99,10 @@ async def clear(driver: Driver, call: CallState) -> tuple[Tool[..., Any], Any] |
     await _check_permit(driver, tool, call, args, admitted.key)
     if first_write:
         twin = await _check_twin(driver, tool, call, admitted.marks or [])
-        unmarked = twin and not admitted.duplicate_of
-        unasked = admitted.expires_at is None
-        if unmarked or (unasked and await _needs_approval(driver, tool, call, args, admitted.key)):
+        asked = admitted.expires_at is not None
+        if asked and twin and not admitted.duplicate_of:  # The approver did not know of it.
+            raise _repeated(twin)
+        if not asked and (twin or await _needs_approval(driver, tool, call, args, admitted.key)):
             duplicate_of = twin.call.id if twin else None
             await driver.record(
                 replace(admitted, expires_at=_expiry(driver), duplicate_of=duplicate_of)
@@ -143,10 +144,14 @@ async def _check_twin(
 ) -> Twin | None:
     twin = None if tool.repeatable else find_twin(driver.state, await driver.kin(), call, marks)
     if twin and twin.repeats:
-        done = "already took effect" if twin.call.landed else "is already waiting or under way"
-        text = f"Not run again: the same call {done}."
-        raise Refused("repeated", text, f"same as {twin.call.id}", blocks=twin.blocks)
+        raise _repeated(twin)
     return twin
+
+
+def _repeated(twin: Twin) -> Refused:
+    done = "already took effect" if twin.call.landed else "is already waiting or under way"
+    text = f"Not run again: the same call {done}."
+    return Refused("repeated", text, f"same as {twin.call.id}", blocks=twin.blocks)
 
 
 async def _needs_approval(
