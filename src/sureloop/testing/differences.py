@@ -1,0 +1,117 @@
+"""How what today's code would record differs from what was recorded, in words."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+from jsonschema import Draft202012Validator
+from pydantic import PydanticUserError
+
+from sureloop import events as ev
+from sureloop.calls import CallState
+from sureloop.state import State
+from sureloop.text import as_text, shorten
+from sureloop.tools import Tool
+from sureloop.tools.schema import Invalid, parse_arguments
+
+Kind = Literal["instructions", "tools", "call", "result", "approver", "answer"]
+Found = list[tuple[Kind, str]]
+
+_SHORTENED = re.compile(r"\[shortened: [\d,]+ of [\d,]+ characters]$")
+
+
+@dataclass(frozen=True)
+class Difference:
+    run_id: str  # A child's, if it lies there.
+    step: int
+    kind: Kind
+    detail: str
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id} differs at step {self.step}. {self.detail}"
+
+
+def of_setup(state: State, now: ev.Event) -> Found:
+    if isinstance(now, ev.Halted):
+        return [("instructions", now.detail or now.reason)]
+    if not isinstance(now, ev.Configured):
+        return []
+    found: Found = []
+    if now.instructions is not None:
+        change = _change(state.instructions or "", now.instructions)
+        found.append(("instructions", f"The instructions have changed: {change}."))
+    if now.tools is not None:
+        old, new = ({tool.get("name"): tool for tool in x} for x in (state.tools or (), now.tools))
+        found += [("tools", f"The tool {name} is gone.") for name in old if name not in new]
+        found += [("tools", f"The tool {name} is new.") for name in new if name not in old]
+        found += [
+            ("tools", f"The {part} of {name} changed: {_change(old[name].get(part), tool[part])}.")
+            for name, tool in new.items()
+            for part in ("description", "parameters")
+            if name in old and old[name].get(part) != tool[part]
+        ]
+    return found
+
+
+def of_call(tool: Tool[..., Any] | None, call: CallState, then: ev.Event, now: ev.Event) -> Found:
+    name = f"{shorten(call.tool, 80)}({shorten(call.proposal.arguments, 200)})"
+    if _verdict(then) != _verdict(now):
+        why = f": {now.result}" if isinstance(now, ev.Finished) else "."
+        why += f" ({now.detail})" if isinstance(now, ev.Finished) and now.detail else ""
+        return [("call", f"{name} was {_verdict(then)}, and is now {_verdict(now)}{why}")]
+    if tool and isinstance(then, ev.Admitted) and isinstance(now, ev.Admitted):
+        try:  # Not a plain comparison, since a default such as the time differs on every pass.
+            tool.schema.restore(parse_arguments(call.proposal.arguments), then.args)
+        except Invalid:
+            return [
+                ("call", f"{name} would run with other values: {_change(then.args, now.args)}.")
+            ]
+    return []
+
+
+def of_result(tool: Tool[..., Any] | None, then: ev.Finished) -> Found:
+    cut = isinstance(then.result, str) and _SHORTENED.search(then.result[-100:])
+    if tool is None or tool.child or then.outcome != "ok" or cut:
+        return []
+    for error in _results_of(tool).iter_errors(then.result):
+        if not (error.instance is None and error.validator_value == "number"):  # That was a NaN.
+            why = shorten(error.message, 200)
+            return [("result", f"A result of {tool.name} no longer fits its return type: {why}.")]
+    return []
+
+
+def of_answer(then: ev.Event, now: ev.Event) -> Found:
+    if isinstance(now, ev.Halted):
+        return [("answer", now.detail or now.reason)]
+    if then.type == now.type:
+        return []
+    if isinstance(now, ev.Corrected):
+        return [("answer", f"The answer was accepted, and is now sent back: {now.text}")]
+    return [("answer", "The answer was sent back, and is now accepted.")]
+
+
+def _verdict(event: ev.Event) -> str:
+    if isinstance(event, ev.Admitted):
+        what = "a child agent" if event.child else f'"{event.effect}"'
+        return f"allowed as {what} {'with' if event.expires_at else 'without'} approval"
+    return event.outcome if isinstance(event, ev.Finished) else event.type
+
+
+def _change(old: Any, new: Any) -> str:
+    """Both sides, from just before the place where they part."""
+    texts = [as_text(old), as_text(new)]
+    start = max(len(os.path.commonprefix(texts)) - 30, 0)  # noqa: RUF071 (These are no paths.)
+    was, now = (json.dumps(text[start : start + 100], ensure_ascii=False) for text in texts)
+    return f"{was} is now {now}"
+
+
+@lru_cache(maxsize=64)
+def _results_of(tool: Tool[..., Any]) -> Draft202012Validator:
+    """A result is recorded as it was serialised, which its own type need not be able to read."""
+    try:
+        return Draft202012Validator(tool.returns.json_schema(mode="serialization"))
+    except PydanticUserError:
+        return Draft202012Validator({})

@@ -1,0 +1,104 @@
+"""A run as JSON Lines: a header, then its events and those of the runs that it depended on."""
+
+import heapq
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from sureloop.agent import Agent
+from sureloop.conversations import other_runs
+from sureloop.errors import UsageError
+from sureloop.events import FORMAT, Event, from_dict
+from sureloop.journal import Journal
+from sureloop.state import State
+from sureloop.stores import Store, StoreSpec, open_store
+from sureloop.text import dumps
+
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A run with its tree and its conversation so far, which decide what counts as a duplicate."""
+
+    run_id: str
+    runs: dict[str, State]
+
+    def events(self) -> Iterator[Event]:
+        """Those of all the runs, in the order in which they happened."""
+        return heapq.merge(*(run.events for run in self.runs.values()), key=lambda event: event.at)
+
+
+async def export(source: Agent[Any] | StoreSpec, run_id: str) -> str:
+    """A run of an agent or a store as JSON Lines, which `replay` reads."""
+    store = source.store if isinstance(source, Agent) else open_store(source)
+    events = [event.to_dict() for event in (await from_store(store, run_id)).events()]
+    header = {"type": "Export", "format": FORMAT, "run_id": run_id, "events": len(events)}
+    return "".join(f"{dumps(line).decode()}\n" for line in (header, *events))
+
+
+async def from_store(store: Store, run_id: str) -> Recording:
+    root = (await Journal(store, run_id).load()).state
+    while root.started.parent:
+        root = (await Journal(store, root.started.parent).load()).state
+    earlier, later = await other_runs(store, root.started)
+    runs = [*earlier, root, *(run for run in later if run.started.at <= root.events[-1].at)]
+    for run in runs:
+        children = [Journal(store, call.child or "") for call in run.delegations]
+        runs += [child.state for child in children if await child.refresh()]
+    return Recording(run_id, {run.started.run_id: run for run in runs})
+
+
+def from_file(path: Path) -> Recording:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return _parse((n, line) for n, line in enumerate(file, 1) if line.strip())
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save the export as UTF-8.") from None
+    except UsageError as error:
+        raise UsageError(f"{path} {error}") from None
+
+
+def _parse(numbered: Iterable[tuple[int, str]]) -> Recording:
+    lines = iter(numbered)
+    run_id, expected = _header(next(lines, (0, ""))[1])
+    runs: dict[str, State] = {}
+    for number, line in lines:
+        try:
+            event = from_dict(json.loads(line))
+            _types_of(event.__class__).validate_json(line, strict=True)
+            run = runs.get(event.run_id) or runs.setdefault(event.run_id, State())
+            if event.seq != len(run.events) + 1 or (event.seq == 1) != (event.type == "Started"):
+                raise ValueError
+            run.apply(event)
+        except _MALFORMED:
+            raise UsageError(
+                f"has a damaged or misplaced event on line {number}. Export the run again."
+            ) from None
+    parents = {run.started.parent for run in runs.values() if run.started.parent}
+    if sum(len(run.events) for run in runs.values()) != expected or {run_id, *parents} - set(runs):
+        raise UsageError("is incomplete. Export the run again.")
+    return Recording(run_id, runs)
+
+
+def _header(line: str) -> tuple[str, int]:
+    try:
+        header = json.loads(line)
+    except _MALFORMED:
+        header = None
+    match header:
+        case {"type": "Export", "format": int(version)} if version > FORMAT:
+            raise UsageError(f"has format {version}, newer than {FORMAT}. Upgrade Sureloop.")
+        case {"type": "Export", "run_id": str(run_id), "events": int(events)}:
+            return run_id, events
+    raise UsageError("is not an exported run. Make one with `sureloop export RUN`.")
+
+
+_types_of: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)

@@ -1,0 +1,73 @@
+"""A store as one process sees it, up to the moment when that process dies.
+
+All that outlasts a process is its commits and its tools' effects. So dying before or after each
+commit covers every case: the moment after a tool's effect is the one before its result's commit.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sureloop import events as ev
+from sureloop.stores import Claim, Query, Store, Summary
+
+
+class Crash(BaseException):
+    """The simulated death. Like `kill -9`, nothing in the loop can handle it."""
+
+
+class MortalStore(Store):
+    """Dies at point number `fatal`, counted from 1, and from then on does nothing."""
+
+    def __init__(self, store: Store, fatal: int | None = None) -> None:
+        super().__init__(store.place)
+        self._store, self.fatal = store, fatal
+        self.passed = 0
+        self.died: str | None = None  # Where.
+        self.lost: ev.Event | None = None  # What it was about to commit.
+        self._attempted: set[str] = set()
+
+    @property
+    def _alive(self) -> Store:
+        if self.died:
+            raise Crash(self.died)
+        return self._store
+
+    def point(self, where: str, lost: ev.Event | None = None) -> None:
+        self.passed += 1
+        if self.passed == self.fatal:
+            self.died, self.lost = where, lost
+        if self.died:
+            raise Crash(self.died)
+
+    async def append(self, run_id: str, seq: int, rows: Sequence[str], **options: Any) -> bool:
+        events = [ev.decode(row, run_id, n) for n, row in enumerate(rows, seq)]
+        last, ran = events[-1], ""
+        what = "the commit of " + " + ".join(event.type for event in events)
+        if isinstance(last, ev.CallEvent):
+            what += f" ({last.tool})"
+            ran = f"after {last.tool} ran, " if last.call in self._attempted else ""
+            self._attempted.discard(last.call)
+            if isinstance(last, ev.Attempted):
+                self._attempted.add(last.call)
+        self.point(f"{ran}before {what}", events[0])
+        appended = await self._store.append(run_id, seq, rows, **options)
+        self.point(f"after {what}")
+        return appended
+
+    async def read(self, run_id: str, since: int = 0) -> list[str]:
+        return await self._alive.read(run_id, since)
+
+    async def claim(self, key: str) -> Claim:
+        return await self._alive.claim(key)  # Released as the Crash unwinds, as the system would.
+
+    async def find(self, query: Query) -> list[Summary]:
+        return await self._alive.find(query)
+
+    async def delete(self, run_id: str) -> None:
+        await self._alive.delete(run_id)
+
+    async def put(self, shelf: str, key: str, value: str) -> None:
+        await self._alive.put(shelf, key, value)
+
+    async def records(self, shelf: str | None = None) -> list[tuple[str, str, str]]:
+        return await self._alive.records(shelf)
