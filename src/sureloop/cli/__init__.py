@@ -1,32 +1,53 @@
 """The `sureloop` command. A command imports what is slow to load only once it runs."""
 
 import io
+import pkgutil
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from sureloop.cli.loading import read_env
 from sureloop.cli.options import Exit
-from sureloop.cli.output import note, say
+from sureloop.cli.output import say, say_error
 from sureloop.errors import SureloopError
-
-app = typer.Typer(
-    name="sureloop",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,  # Those would print local variables, keys among them.
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
 
 # Each command is "module:function" in this package, under its heading in the help.
 COMMANDS: dict[str, list[str]] = {
-    "Start": [],
-    "Decide": [],
-    "Look": [],
-    "Test": [],
-    "Operate": [],
+    "Start": ["demo:demo", "new:new", "start:run", "start:chat"],
+    "Decide": [
+        "decide:approve",
+        "decide:reject",
+        "decide:settle",
+        "decide:answer",
+        "decide:resume",
+        "end:cancel",
+    ],
+    "Look": ["look:runs", "look:show"],
+    "Test": ["records:export", "records:replay"],
+    "Operate": ["recover:recover", "end:delete"],
 }
+
+
+class _Commands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for heading, entries in COMMANDS.items():
+            names = [_name(entry) for entry in entries]
+            rows = [(name.ljust(8), self.commands[name].get_short_help_str(80)) for name in names]
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
+app = typer.Typer(
+    name="sureloop",
+    cls=_Commands,
+    rich_markup_mode=None,  # Plain help needs no Markdown parser, so it starts faster.
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # Those would print local variables, keys among them.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 
 
 def _version(wanted: bool) -> None:
@@ -48,18 +69,17 @@ def _root(
 
 def _register(wanted: str | None) -> None:
     """Add the command that was asked for, or else all: building one takes milliseconds."""
-    known = [(panel, *entry.split(":")) for panel, entries in COMMANDS.items() for entry in entries]
-    chosen = [row for row in known if _name(row[2]) == wanted] or known
-    for panel, module, attr in chosen:
-        command = getattr(__import__(f"{__name__}.{module}", fromlist=[attr]), attr)
+    known = [entry for entries in COMMANDS.values() for entry in entries]
+    for entry in [entry for entry in known if _name(entry) == wanted] or known:
+        command = pkgutil.resolve_name(f"{__name__}.{entry}")
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=_name(attr), rich_help_panel=panel)
+            app.add_typer(command, name=_name(entry))
         else:
-            app.command(_name(attr), rich_help_panel=panel)(command)
+            app.command(_name(entry))(command)
 
 
-def _name(attr: str) -> str:
-    return attr.rstrip("_").replace("_", "-")
+def _name(entry: str) -> str:
+    return entry.partition(":")[2].rstrip("_").replace("_", "-")
 
 
 def main() -> None:
@@ -70,5 +90,5 @@ def main() -> None:
         _register(sys.argv[1] if sys.argv[1:] else None)
         app(prog_name="sureloop")
     except SureloopError as error:
-        note(("Error: ", "bold red"), str(error))
+        say_error(error)
         sys.exit(Exit.USAGE)

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from sureloop import Agent, demos
+from sureloop import Agent, Limits, demos
 from sureloop.cli.loading import load_object
 from sureloop.cli.options import Backend
 from sureloop.cli.output import note
@@ -19,6 +19,7 @@ from sureloop.text import is_id
 
 PLANNER = "planner"  # As a model's name: a demo's own rules, whatever keys are set.
 MCP_INSTRUCTIONS = "Use the tools to do what is asked, and nothing more. Then answer briefly."
+ORIGIN_KEYS = ("agent", "folder", "model", "mcp", "faults", "writes")  # What `load_agent` records.
 
 _scratch: list[tempfile.TemporaryDirectory[str]] = []  # Removed at exit.
 
@@ -36,10 +37,11 @@ def load_agent(
 ) -> Agent[Any]:
     """The agent that AGENT names. Its runs record how to load it again.
 
+    `model=""` is the agent's own, whatever SURELOOP_MODEL says.
     With `mcp`, AGENT may be left out. Unless `quiet`, a line on standard error names a model that
     was chosen here. Nothing goes to standard output.
     """
-    model = model or os.environ.get("SURELOOP_MODEL") or None
+    model = os.environ.get("SURELOOP_MODEL", "") if model is None else model
     origin = {"agent": spec or "", "folder": os.getcwd()}
     demo = demos.load(spec) if spec and spec in demos.NAMES else None
     for flag in ("issues", "faults", "writes"):
@@ -56,7 +58,7 @@ def load_agent(
         agent = agent.using(**{k: v for k, v in {"model": model, "store": store}.items() if v})
     elif not mcp:
         raise UsageError("Name an AGENT, or give --mcp FILE.")
-    elif model := model or from_environment():
+    elif model := model or from_environment() or "":
         agent = Agent("mcp", model=model, instructions=MCP_INSTRUCTIONS, store=store)
     else:
         raise UsageError("--mcp needs a real model. Set OPENAI_API_KEY, or pass --model.")
@@ -67,7 +69,7 @@ def load_agent(
         origin["mcp"] = str(mcp.absolute())
     if model and (demo or not spec) and not quiet:
         note((model_line(model), "dim"))
-    agent = agent.using(origin={**agent.origin, **origin, "model": model or ""})
+    agent = agent.using(origin={**agent.origin, **origin, "model": model})
     return traced(agent, trace, trace_content)
 
 
@@ -119,10 +121,28 @@ def traced(agent: Agent[Any], backend: Backend | None, content: bool) -> Agent[A
     return agent.using(on_event=[*agent.observers, from_name(backend, content=content)])
 
 
+def parse_limits(given: list[str] | None) -> Limits | None:
+    """The override that `--limit NAME=N` options make."""
+    changes: dict[str, Any] = {}
+    for item in given or ():
+        name, _, number = item.partition("=")
+        if name not in Limits.model_fields:
+            raise UsageError(f"No limit is called {name!r}. Use: {', '.join(Limits.model_fields)}.")
+        try:
+            changes[name] = int(number) if number.isdigit() else float(number)
+        except ValueError:
+            raise UsageError(f"Give the limit a number, as in --limit {name}=50.") from None
+    return Limits(**changes) if changes else None
+
+
+def is_missing(store: Store) -> bool:
+    return isinstance(store, SQLiteStore) and not os.path.exists(store.place)
+
+
 def existing_store(spec: StoreSpec) -> Store:
     """Open a store to look into. A mistyped path must not become a new, empty store."""
     store = open_store(spec)
-    if isinstance(store, SQLiteStore) and not os.path.exists(store.place):
+    if is_missing(store):
         raise UsageError(f"There is no store at {store.place}. Check the folder, or give --store.")
     return store
 

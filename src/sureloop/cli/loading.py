@@ -12,18 +12,24 @@ from typing import Any
 
 from sureloop.errors import SureloopError, UsageError
 
+_from_env_file: set[str] = set()
+
 
 def read_env() -> None:
-    """Read this folder's `.env`. A variable that is already set stays."""
+    """Read this folder's `.env`, in place of any other's. A variable set in the shell stays."""
+    while _from_env_file:  # One project's key must not go to another's address.
+        os.environ.pop(_from_env_file.pop(), None)
     if os.path.isfile(".env"):
         from dotenv import load_dotenv
 
+        before = set(os.environ)
         try:
             load_dotenv(".env", encoding="utf-8-sig")
         except OSError as error:
             raise UsageError(f"Cannot read .env: {error.strerror}.") from None
         except ValueError:
             raise UsageError("Cannot read .env. Save it as UTF-8 text.") from None
+        _from_env_file.update(os.environ.keys() - before)
 
 
 def load_object(spec: str, default: str) -> Any:

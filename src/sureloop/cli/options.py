@@ -55,6 +55,10 @@ ByOpt = Annotated[
 ]
 YesOpt = Annotated[bool, Option("--yes", "-y", help="Approve the run's calls without asking.")]
 JsonOpt = Annotated[bool, Option("--json", help="Print JSON alone, and ask nothing.")]
+LimitOpt = Annotated[
+    list[str] | None,
+    Option("--limit", metavar="NAME=N", help="Change a limit, as in steps=50. May be repeated."),
+]
 McpOpt = Annotated[
     Path | None, Option("--mcp", metavar="FILE", help="Add the tools of an mcpServers JSON file.")
 ]
@@ -65,23 +69,28 @@ TraceContentOpt = Annotated[
     bool, Option("--trace-content", help="Put requests, arguments and results in the traces.")
 ]
 
-_DEMOS = "For demos"
 IssuesOpt = Annotated[
     Path | None,
     Option(
         "--issues",
         metavar="FILE",
-        help="triage: load the output of gh issue list --json.",
-        rich_help_panel=_DEMOS,
+        help="The triage demo: load the output of gh issue list --json.",
     ),
 ]
 FaultsOpt = Annotated[
     bool,
-    Option("--faults", help="triage: inject errors and timeouts.", rich_help_panel=_DEMOS),
+    Option("--faults", help="The triage demo: inject errors and timeouts."),
 ]
-WritesOpt = Annotated[
-    bool, Option("--writes", help="orders: allow a change of address.", rich_help_panel=_DEMOS)
-]
+WritesOpt = Annotated[bool, Option("--writes", help="The orders demo: allow a change of address.")]
+
+
+def flags(**given: object) -> list[str]:
+    """Options as they would be typed, for a command that is to behave like this one."""
+    typed = []
+    for name, value in given.items():
+        if value:
+            typed += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return typed
 
 
 def login() -> str:

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import re
 import sys
+import termios
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -42,9 +44,13 @@ def note(*parts: Part) -> None:
     say(*parts, file=sys.stderr)
 
 
-def say_json(value: Any, file: TextIO | None = None) -> None:
+def say_error(problem: object) -> None:
+    note(("Error: ", "bold red"), str(problem))
+
+
+def say_json(value: Any, *, indent: int | None = 2) -> None:
     """Print JSON, in ASCII so that it is exact and safe on a terminal. Dataclasses are objects."""
-    print(json.dumps(json.loads(dumps(value)), indent=2), file=file, flush=True)
+    print(json.dumps(json.loads(dumps(value)), indent=indent), flush=True)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
@@ -68,6 +74,36 @@ def one_line(text: str, limit: int | None = None) -> str:
     if limit is not None and len(text) > limit:
         text = text[: limit - 1] + "…"
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def wrap(line: str, width: int | None) -> list[str]:
+    """Break a line after spaces where there are any. The pieces join up to exactly the line."""
+    if width is None or len(line) <= width:
+        return [line]
+    return re.findall(rf".{{1,{width}}}$|.{{1,{width - 1}}} |.{{{width}}}", line)
+
+
+def ask(prompt: str, *, typed_ahead: bool = False) -> str | None:
+    """Read a line at the terminal, or None at its end."""
+    if not typed_ahead:  # A stray "y" must not answer a question that had not yet been shown.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    if not sys.stdout.isatty():
+        say(prompt, file=sys.stderr, end="")
+    try:
+        return input(visible(prompt) if sys.stdout.isatty() else "").strip()
+    except EOFError:
+        note()
+        return None
+
+
+def choose(question: str, *choices: str) -> str:
+    """Ask until one is chosen, by name or first letter. Ctrl-D is the last, so put a safe one."""
+    menu = " / ".join(f"[{choice[0]}]{choice[1:]}" for choice in choices)
+    while (typed := ask(f"{question} {menu}: ")) is not None:
+        for choice in choices:
+            if typed.lower() in (choice, choice[0]):
+                return choice
+    return choices[-1]
 
 
 def _pair(part: Part) -> tuple[str, str]:

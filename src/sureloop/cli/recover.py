@@ -1,0 +1,116 @@
+"""`recover`: resuming every run whose driver died, each with the agent that it began with."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import sys
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import typer
+from typer import Argument
+
+from sureloop import Agent, Run, RunBusy, SureloopError, UnknownRun, UsageError, clock
+from sureloop.agent import RECOVERED_AT_ONCE
+from sureloop.cli import options as o
+from sureloop.cli.agents import ORIGIN_KEYS, existing_store, is_missing, load_agent
+from sureloop.cli.output import say, say_error, say_json
+from sureloop.cli.reopen import agent_for, look_up
+from sureloop.cli.standing import Commands, exit_code, run_json, say_standing
+from sureloop.concurrency import run_sync
+from sureloop.stores import Query, Store, open_store
+
+
+@dataclass
+class _Group:
+    """Top-level runs whose agent is loaded in the same way."""
+
+    origin: dict[str, str]
+    ids: set[str] = field(default_factory=set)
+
+    def __str__(self) -> str:
+        return f"run {min(self.ids)}" + (f" and {len(self.ids) - 1} more" * (len(self.ids) > 1))
+
+
+def recover(
+    spec: Annotated[
+        str | None,
+        Argument(metavar="AGENT", help="Only its runs. Needed for those started from Python."),
+    ] = None,
+    model: o.ModelOpt = None,
+    store: o.StoreOpt = None,
+    as_json: o.JsonOpt = False,
+    trace: o.TraceOpt = None,
+    trace_content: o.TraceContentOpt = False,
+) -> None:
+    """Resume every run whose driver died."""
+    opened = existing_store(store) if store else None
+    named = load_agent(spec, model="", store=opened, quiet=True) if spec else None
+    opened = named.store if named else opened or open_store()
+    given: dict[str, Any] = {"model": model, "trace": trace, "trace_content": trace_content}
+    commands = Commands(opened, o.flags(agent=spec, **given))
+    runs: list[Run[Any]] = []
+    problems: list[str] = []
+    groups = [] if is_missing(opened) else _due(opened, named.name if named else None, problems)
+    folders = [group.origin["folder"] for group in groups if "folder" in group.origin]
+    home = os.getcwd() if os.getcwd() in folders else next(iter(folders), "")
+    for group in groups:
+        try:
+            if not spec:
+                _check_reachable(group.origin.get("folder"), home, opened)
+            agent = agent_for(group.origin, opened, spec, **given)
+            with contextlib.redirect_stdout(sys.stderr):
+                runs += run_sync(_resume(agent, group.ids, problems))
+        except SureloopError as error:
+            problems.append(f"Could not resume {group}. {error}")
+    if as_json:
+        say_json([run_json(run) for run in runs])
+    else:
+        for run in runs:
+            say_standing(run, commands, sys.stdout)
+        say(f"Resumed {len(runs)} run{'s' * (len(runs) != 1)}.")
+    for problem in problems:
+        say_error(problem)
+    raise typer.Exit(o.Exit.USAGE if problems else max(map(exit_code, runs), default=o.Exit.DONE))
+
+
+def _check_reachable(folder: str | None, home: str, store: Store) -> None:
+    if folder is None:
+        raise UsageError("It began in Python code. Name its agent: sureloop recover AGENT")
+    # Two projects may each have a tools.py, and one process cannot import both.
+    if folder != home and os.path.isdir(folder):
+        there = f"cd {shlex.quote(folder)} && sureloop recover --store {shlex.quote(store.place)}"
+        raise UsageError(f"It began in another folder. Recover it there: {there}")
+
+
+def _due(store: Store, agent: str | None, problems: list[str]) -> list[_Group]:
+    groups: dict[object, _Group] = {}
+    for run in run_sync(store.find(Query(due=clock.now()))):
+        try:
+            found = look_up(store, run.id)
+        except SureloopError as error:
+            problems.append(str(error))
+            continue
+        name = found.root.agent
+        if agent in (None, name) and not name.startswith("eval:"):  # A trial's world is gone.
+            origin = {key: found.origin[key] for key in ORIGIN_KEYS if key in found.origin}
+            groups.setdefault((name, *origin.items()), _Group(origin)).ids.add(found.root.id)
+    return list(groups.values())
+
+
+async def _resume(agent: Agent[Any], ids: set[str], problems: list[str]) -> list[Run[Any]]:
+    room = asyncio.Semaphore(RECOVERED_AT_ONCE)
+
+    async def resume(run_id: str) -> Run[Any] | None:
+        try:
+            async with room:
+                return await agent.resume(run_id)
+        except (RunBusy, UnknownRun):  # Its driver is alive, or it has just been deleted.
+            pass
+        except SureloopError as error:
+            problems.append(f"Could not resume run {run_id}. {error}")
+        return None
+
+    await agent.due()  # This also passes on what a child could not tell its parent.
+    return [run for run in await asyncio.gather(*map(resume, sorted(ids))) if run]
