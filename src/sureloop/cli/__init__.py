@@ -26,7 +26,14 @@ COMMANDS: dict[str, list[str]] = {
     ],
     "Look": ["look:runs", "look:show"],
     "Test": ["records:export", "records:replay"],
-    "Operate": ["recover:recover", "end:delete"],
+    "Operate": [
+        "serve:serve",
+        "recover:recover",
+        "end:delete",
+        "fleet:worker",
+        "fleet:submit",
+        "fleet:copy",
+    ],
 }
 
 
