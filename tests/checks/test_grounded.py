@@ -35,6 +35,7 @@ CASES = [
     ("2027-03-25", "March 2027", "May 2027"),
     ("2027-03-25", "2027", "$25"),
     ("3 March 2027", "2027-03-03", "2027-03-30"),
+    ({"cus_101": "Ann"}, "cus_101", "cus_102"),
     ({"2027-03-03": 4}, "March 3", "March 4"),
     ("Write to\nAnn@Co.com.", "ann@co.com", "ann@co.co"),
     ("joann@co.com", "JOANN@co.com", "ann@co.com"),

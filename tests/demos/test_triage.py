@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -109,10 +110,13 @@ async def test_fifty_thousand_issues(tmp_path):
     assert "open 32500, closed 17500" in run.result()
 
 
-@pytest.mark.parametrize("text", ["", " \n", "x" * 2001], ids=len)
-def test_an_empty_or_oversized_request_is_refused(text):
-    with pytest.raises(UsageError):
-        demo.admit(text)
+@pytest.mark.parametrize("text", [" \n", "x" * 2001], ids=len)
+async def test_an_empty_or_oversized_request_is_refused_before_there_is_a_run(tmp_path, text):
+    program = Path(sys.executable).with_name("sureloop")
+    words = "run", "triage", text, "--model", "planner", "--store", "runs.db"
+    done = subprocess.run([program, *words], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "The request" in done.stderr) == (2, True)
+    assert await build(tmp_path).runs() == []
 
 
 async def test_the_summary_cites_its_sources_and_is_posted_once_approved(tmp_path):

@@ -37,7 +37,7 @@ class _Cited:
     )
 
     def __call__(self, run: Run[Any], output: Any) -> str | None:
-        text = _written(output)
+        text = _written(output, names=False)
         calls = {(call.id, call.outcome): call for call in run.calls}
         labels = dict.fromkeys(_LABEL.findall(text))
         results = _with_results(run.calls)
@@ -61,7 +61,7 @@ cited = _Cited()
 
 def grounded(run: Run[Any], output: Any) -> str | None:
     """Each identifier, email address, date and amount is in the request or a tool result."""
-    claims = _claims(run, _written(output))
+    claims = _claims(run, _written(output, names=False))
     if not claims:
         return None
     results = [_written(call.result) for call in _with_results(run.calls)]
@@ -107,23 +107,24 @@ def _earlier(run: Run[Any]) -> Iterator[str]:
             yield text
 
 
-def _written(value: Any) -> str:
-    return "\n".join(_lines(to_jsonable_python(value), ""))
+def _written(value: Any, *, names: bool = True) -> str:
+    """Any key of a result may be data, but the names of an answer's fields claim nothing."""
+    return "\n".join(_lines(to_jsonable_python(value), "", names))
 
 
-def _lines(value: Any, name: str) -> Iterator[str]:
+def _lines(value: Any, name: str, names: bool) -> Iterator[str]:
     """A JSON value as text. A number follows its field's name, which tells what kind it is."""
     match value:
         case {"call_id": str(call_id), "outcome": str(outcome)} if len(value) == 2:
             yield f"[{call_id} {outcome}]"
         case dict():
             for key, item in value.items():
-                if not key.isidentifier():  # Data, as in a table of totals by date.
+                if names or not key.isidentifier():
                     yield key
-                yield from _lines(item, key)
+                yield from _lines(item, key, names)
         case list():
             for item in value:
-                yield from _lines(item, name)
+                yield from _lines(item, name, names)
         case int() | float() | str() if re.fullmatch(r"-?[\d.]+", str(value)):
             words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name) or [""]
             yield f"{'cents' if 'cents' in name.lower() else words[-1]}: {value}"

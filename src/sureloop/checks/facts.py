@@ -122,7 +122,7 @@ def _identifier(match: re.Match[str]) -> Fact | None:
 
 _Reader = Callable[[re.Match[str]], Fact | None]
 _PATTERNS: list[tuple[str, _Reader]] = [
-    (r"\bhttps?://[^\s<>\"')\]\\]++", _link),
+    (r"\bhttps?://(?=\w)[^\s<>\"')\]\\]++", _link),
     (r"(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)++", _email),
     (rf"{_ALONE}(?P<year>\d{{4}})[-/](?P<month>\d\d?)[-/](?P<day>\d\d?){_TIME}(?![\w-])", _date),
     (rf"{_ALONE}(?P<month>\d\d?)(?P<either>[-/.])(?P<day>\d\d?)(?P=either){_YEAR}", _date),
