@@ -1,0 +1,233 @@
+"""Sureloop alone, at a usual size and at ten times that, to show that cost follows the work."""
+
+import argparse
+import asyncio
+import gc
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+from compare import serving
+from server import TOOLS
+
+from sureloop import Agent, Limits, tool
+from sureloop.models import ChatCompletions, Planner, call
+from sureloop.testing import StandIn
+
+LIMITS = Limits(steps=100_000, seconds=3600)
+JOBS = {}
+
+
+def job(title, size):
+    """Register `work(url, size)`, a generator whose part after `yield` is what is timed."""
+
+    def register(work):
+        JOBS[work.__name__] = title, size, work
+        return work
+
+    return register
+
+
+async def look(reference: str, limit: int) -> str:
+    """Look a reference up."""
+    return f"{reference} is in order."
+
+
+def look_blocking(reference: str, limit: int) -> str:
+    """Look a reference up."""
+    return f"{reference} is in order."
+
+
+def agent_on(url, function=look, effect="read", spare_tools=0):
+    names = [*TOOLS, *(f"spare_{n}" for n in range(spare_tools))]
+    tools = [tool(effect=effect, name=name)(function) for name in names]
+    return Agent("bench", model=ChatCompletions("m", base_url=url), tools=tools, limits=LIMITS)
+
+
+def task(steps, delay=0):
+    return f"steps={steps} delay={delay}"
+
+
+def done(run):
+    if run.status != "done":
+        raise SystemExit(repr(run))
+
+
+def repeat(times, once):
+    async def all_of_them():
+        for _ in range(times):
+            done(await once())
+
+    asyncio.run(all_of_them())
+
+
+def timed_runs(agent, times, once=None):
+    once = once or (lambda: agent.run(task(8)))
+    repeat(1, once)
+    yield
+    repeat(times, once)
+
+
+@job("8-step runs, async", 50)
+def plain(url, size):
+    return timed_runs(agent_on(url), size)
+
+
+@job("8-step runs, `run_sync` with blocking tools", 50)
+def blocking(url, size):
+    agent = agent_on(url, look_blocking)
+    agent.run_sync(task(8))
+    yield
+    for _ in range(size):
+        done(agent.run_sync(task(8)))
+
+
+@job("8-step runs, `stream`", 50)
+def streamed(url, size):
+    agent = agent_on(url)
+
+    async def once():
+        return [item async for item in agent.stream(task(8))][-1]
+
+    return timed_runs(agent, size, once)
+
+
+@job("Runs with a write and its approval", 50)
+def approvals(url, size):
+    agent = agent_on(url, effect="write")
+
+    async def once():
+        run = await agent.run(task(2))
+        return await agent.approve(run.id, run.pending[0].id, by="bench")
+
+    return timed_runs(agent, size, once)
+
+
+@job("Tools, over 50 8-step runs", 20)
+def many_tools(url, size):
+    return timed_runs(agent_on(url, spare_tools=size - len(TOOLS)), 50)
+
+
+def deltas(protocol):
+    def work(url, size):
+        with StandIn(then=lambda _: "word " * size) as provider:
+            agent = Agent("bench", model=provider.model(protocol))
+            agent.run_sync("warm up")
+
+            async def once():
+                *items, run = [item async for item in agent.stream("go")]
+                assert sum(item.type == "TextDelta" for item in items) >= size
+                return run
+
+            yield
+            repeat(1, once)
+
+    work.__name__ = f"deltas_{protocol}"
+    job(f"Words in a streamed answer, {protocol} (with the stand-in's own work)", 1000)(work)
+
+
+for protocol in ("chat", "responses", "anthropic"):
+    deltas(protocol)
+
+
+@job("Steps in a run that is resumed for its last", 200)
+def resume(url, size):
+    agent = agent_on(url)
+    run = agent.run_sync(task(size + 1), limits=Limits(steps=size))
+    yield
+    done(agent.resume_sync(run.id, limits=LIMITS))
+
+
+@job("Turns in a conversation", 50)
+def conversation(url, size):
+    agent = agent_on(url)
+    agent.run_sync(task(1))
+    yield
+    repeat(size, lambda: agent.run(task(1), conversation="long"))
+
+
+@job("8-step runs at once, 200 ms model", 500)
+def crowd(url, size):
+    agent = agent_on(url)
+    agent.run_sync(task(1))
+
+    async def all_at_once():
+        for run in await asyncio.gather(*(agent.run(task(8, 200)) for _ in range(size))):
+            done(run)
+
+    yield
+    asyncio.run(all_at_once())
+
+
+def planned_agent():
+    async def decide(request):
+        return "In order." if request.calls else call("look", reference="A-1", limit=1)
+
+    return Agent("bench", model=Planner(decide), tools=[tool(effect="read")(look)])
+
+
+def resident_mb():
+    gc.collect()
+    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) / 1024
+
+
+def full_store(runs):
+    """Fill the store in one process, watching its memory, and time commands on it."""
+    agent = planned_agent()
+
+    async def fill():
+        for batch in range(1, runs // 100 + 1):
+            made = await asyncio.gather(*(agent.run("Check A-1") for _ in range(100)))
+            if batch in (runs // 1000, runs // 100):
+                print(f"| After {batch * 100:,} runs | {resident_mb():.0f} MB", end="")
+                for words in (["--help"], ["runs"], ["show", made[0].id[:10]], ["report"]):
+                    print(f" | {command_seconds(words):.2f} s", end="")
+                print(" |", flush=True)
+
+    print("\n| | Memory | `--help` | `runs` | `show` | `report` |\n|---|" + "---:|" * 5)
+    asyncio.run(fill())
+
+
+def command_seconds(words):
+    times = []
+    for _ in range(3):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "sureloop", *words], check=True, capture_output=True)
+        times.append(time.perf_counter() - began)
+    return sorted(times)[1]
+
+
+def measure(work, url, size):
+    """The median wall time of three tries, each on a new store."""
+    times = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["SURELOOP_STORE"] = f"{folder}/runs.db"
+            steps = work(url, size)
+            next(steps)
+            began = time.perf_counter()
+            next(steps, None)
+            times.append(time.perf_counter() - began)
+    return sorted(times)[1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", help=json.dumps([*JOBS, "full_store"]))
+    chosen = parser.parse_args().jobs or [*JOBS, "full_store"]
+    if "full_store" in chosen:  # First, since it reports this process's memory.
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["SURELOOP_STORE"] = f"{folder}/runs.db"
+            full_store(100_000)
+    print("\n| Work | Size | Time | Ten times the size |\n|---|---:|---:|---:|")
+    with serving() as url:
+        for title, size, work in (JOBS[name] for name in chosen if name in JOBS):
+            small, large = (1000 * measure(work, url, n) for n in (size, 10 * size))
+            print(f"| {title} | {size:,} | {small:,.0f} ms | {large:,.0f} ms |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
