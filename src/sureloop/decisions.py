@@ -36,7 +36,7 @@ async def decide(
             f"Run {journal.run_id} has no call {call_id!r}. The waiting calls are: {waiting}."
         )
     agent, owner, call = found
-    await _check_approver(agent, owner, call, by)
+    await check_approver(agent, owner, call, by)
     if _ENDS[decision] != "unknown_outcome" and call.open and await parent_cancelled(owner):
         raise DecisionError(f"Too late to decide on {call.tool}: the run was cancelled.")
     event = Decided(call=call.id, tool=call.tool, decision=decision, by=by, value=value)
@@ -82,7 +82,7 @@ def _undecided(call: CallState, new: Decided) -> bool:
     raise DecisionError(f"{call.tool} is not waiting for a decision: {standing}.")
 
 
-async def _check_approver(agent: "Agent[Any]", journal: Journal, call: CallState, by: str) -> None:
+async def check_approver(agent: "Agent[Any]", journal: Journal, call: CallState, by: str) -> None:
     admitted, tool = call.admitted, agent.toolbox.tools.get(call.tool)
     if not (admitted and (admitted.guarded or (tool and tool.approver))):
         return

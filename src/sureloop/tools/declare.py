@@ -90,6 +90,7 @@ class Tool(Generic[P, R]):
         if self.schema.json_schema.get("type") != "object":
             raise UsageError(f"{owner}: parameters must be a Pydantic model or an object's schema.")
         self.spec = ToolSpec(self.name, self.description, self.schema.json_schema)
+        self.is_async = inspect.iscoroutinefunction(self.execute)
         self.takes_context = len(inspect.signature(self.execute).parameters) > 1
         try:
             returns = _hints(self.function or self.execute, owner).get("return", Any)

@@ -109,10 +109,17 @@ class _Execution:
 
     async def attempt(self, tool: Tool[..., Any], args: Any) -> None:
         driver, call = self.driver, self.call
-        driver.journal.check_claim()  # The process may have been frozen since the intent.
+        given = (args, self.context()) if tool.takes_context else (args,)
+
+        def start() -> Any:
+            driver.journal.check_claim()  # The process may have been frozen since the intent.
+            return tool.execute(*given)
+
+        async def start_async() -> Any:
+            return await start()
+
         value, error = await driver.attend(
-            tool.execute,
-            *((args, self.context()) if tool.takes_context else (args,)),
+            start_async if tool.is_async else start,
             timeout=tool.timeout,
             late=self.record_late if self.write else None,
         )
