@@ -15,7 +15,7 @@ from typing import Any, NoReturn, cast
 from sureloop import events as ev
 from sureloop.agent import Agent
 from sureloop.children import child_agent
-from sureloop.decisions import decide
+from sureloop.decisions import check_approver as check_approver
 from sureloop.driver import Driver
 from sureloop.errors import DecisionError, UsageError
 from sureloop.journal import Journal
@@ -85,8 +85,13 @@ class _Rehearsal(Journal):
         self.stage(events[0])
 
 
-class _Unhurried(Driver):
+class _Alone(Driver):
+    """Free of what depends on timing and not on code: the deadline, and other runs' writes."""
+
     deadline = math.inf
+
+    async def kin(self) -> list[State]:
+        return []
 
 
 class _Silent:
@@ -110,7 +115,7 @@ class _Replayer:
         self.drivers: dict[str, Driver] = {}
 
     async def read(self, run_id: str, since: int = 0) -> Sequence[str]:
-        """All that the gates ask of a store: another run, as it stood at that moment."""
+        """All that a step asks of a store: a child run, for the answer checks."""
         journal = self.journals.get(run_id)
         return list(map(ev.encode, journal.state.events[since:])) if journal else []
 
@@ -130,8 +135,6 @@ class _Replayer:
     async def compare(self, driver: Driver, then: ev.Event) -> Found:
         state = driver.state
         match then:
-            case ev.Resumed():
-                del self.drivers[then.run_id]  # A new driver reads its conversation anew.
             case ev.Replied():
                 return differences.of_setup(state, await _would_append(ask_model(driver)))
             case ev.Admitted() | ev.Finished() if not state.calls[then.call].admitted:
@@ -143,9 +146,10 @@ class _Replayer:
             case ev.Answered() | ev.Corrected() if reply := state.unjudged():
                 return differences.of_answer(then, await _would_append(judge_answer(driver, reply)))
             case ev.Decided():
-                decision = (then.call, then.decision, then.by, then.value)
                 try:
-                    await _would_append(decide(driver.agent, driver.journal, *decision))
+                    await check_approver(
+                        driver.agent, driver.journal, state.calls[then.call], then.by
+                    )
                 except DecisionError as error:
                     return [("approver", f"This decision would now be refused: {error}")]
         return []
@@ -153,21 +157,13 @@ class _Replayer:
     async def driver(self, run_id: str) -> Driver:
         if run_id not in self.drivers:
             journal = self.journals[run_id]
-            started = journal.state.started
-            # A run above the replayed ones is only read, so any agent will do for it.
-            agent = self.agents.get(run_id) or next(iter(self.agents.values()))
-            parent = await self.driver(started.parent) if started.parent else None
+            agent, started = self.agents[run_id], journal.state.started
+            roots = [run for run in self.recording.runs.values() if not run.started.parent]
+            earlier = [] if started.parent else [r for r in roots if r.started is not started]
             never = asyncio.get_running_loop().create_future()
-            driver = _Unhurried(agent, journal, never, parent, self.conversation(started))
+            driver = self.drivers[run_id] = _Alone(agent, journal, never, None, (earlier, []))
             driver.toolbox = await agent.toolbox.for_run(State([started]))
-            self.drivers[run_id] = driver
         return self.drivers[run_id]
-
-    def conversation(self, started: ev.Started) -> tuple[list[State], list[State]]:
-        runs = [journal.state for journal in self.journals.values() if journal.state.events]
-        roots = [] if started.parent else [run for run in runs if not run.started.parent]
-        at = next((n for n, run in enumerate(roots) if run.started is started), 0)
-        return roots[:at], roots[at + 1 :]
 
 
 def _agents_by_run(agent: Agent[Any], recording: Recording) -> dict[str, Agent[Any]]:
