@@ -8,6 +8,7 @@ process share their commits instead.
 import asyncio
 import contextlib
 import math
+import re
 import secrets
 import weakref
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from sureloop.stores.postgres_pool import Lane, Pool, now
 LEASE_SECONDS = 15.0
 RENEWALS_PER_LEASE = 5
 _TRUSTED = 0.95  # Of a lease. The rest allows for clocks that run at different speeds.
+_HOSTS = re.compile(r"(?:(?:\[[^]]*\]|[^:,]*+)(?::\d+)?(?:,|$))++")
 
 
 class PostgresStore(Store):
@@ -234,15 +236,15 @@ def _parse(url: str) -> tuple[str, str, float]:
     try:
         parts = urlsplit(url)
         options = dict(parse_qsl(parts.query, keep_blank_values=True, strict_parsing=True))
-        # Otherwise part of the password could pass for a host or a path, and so be shown.
-        if "#" in url or url.count("@") != ("@" in parts.netloc):
+        user, at, host = parts.netloc.rpartition("@")
+        # Otherwise part of the password could pass for a host, a port or a path, and be shown.
+        if "#" in url or url.count("@") != len(at) or not _HOSTS.fullmatch(host):
             raise ValueError
     except ValueError:
         raise UsageError(
             "The store's URL is malformed. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
             "and percent-encode any of @ / ? # & [ ] in the user or the password."
         ) from None
-    user, at, host = parts.netloc.rpartition("@")
     shown = {name: value for name, value in options.items() if "password" not in name.lower()}
     try:
         lease = float(options.pop("lease", LEASE_SECONDS))
