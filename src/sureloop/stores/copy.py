@@ -1,0 +1,79 @@
+"""Copying runs and records from one store to another."""
+
+from collections import Counter
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+from sureloop.errors import RunBusy, UsageError
+from sureloop.journal import Journal, summarize
+from sureloop.stores import Query, Store
+
+PAGE = 10_000
+
+
+@dataclass
+class Copied:
+    runs: Counter[str] = field(default_factory=Counter)  # By status.
+    present: int = 0  # The target had these, and perhaps has gone on with them.
+    records: int = 0
+    clashes: list[str] = field(default_factory=list)  # The target has other events under these ids.
+
+
+async def copy(source: Store, target: Store) -> Copied:
+    """Add to `target` what it lacks. Nothing is overwritten, so it is safe to do again."""
+    if source.place == target.place:
+        raise UsageError("Both are the same store. Name another to copy to.")
+    await target.find(Query(limit=1))
+    copied = Copied()
+    async with AsyncExitStack() as claims:
+        # A run that went on in the source would repeat its next writes in the target.
+        running = await source.find(Query(status="running"))
+        keys = {
+            f"conversation {r.conversation}" if r.conversation else f"run {r.id}" for r in running
+        }
+        for key in keys:
+            try:
+                claims.push_async_callback((await source.claim(key)).release)
+            except RunBusy as busy:
+                message = f"Nothing was copied, because {key} is being driven. Stop that first."
+                raise RunBusy(message, busy.retry_after) from None
+        # Oldest first and one by one: a conversation's order is the order of its runs.
+        for run_id in await _ids(source):
+            await _copy_run(source, target, run_id, copied)
+    known = {(shelf, key) for shelf, key, _ in await target.records()}
+    for shelf, key, value in await source.records():
+        if (shelf, key) not in known:
+            await target.put(shelf, key, value)
+            copied.records += 1
+    return copied
+
+
+async def _ids(store: Store) -> list[str]:
+    ids: list[str] = []
+    while page := await store.find(Query(limit=PAGE, offset=len(ids))):
+        ids += [run.id for run in page]
+    return list(dict.fromkeys(reversed(ids)))
+
+
+async def _copy_run(source: Store, target: Store, run_id: str, copied: Copied) -> None:
+    journal = Journal(source, run_id)
+    if not await journal.refresh():
+        return  # Deleted just now.
+    state = journal.state
+    rows = (await source.read(run_id))[: len(state.events)]
+    there = await target.read(run_id)
+    if rows[: len(there)] != there[: len(rows)]:
+        copied.clashes.append(run_id)
+    elif len(there) >= len(rows):
+        copied.present += 1
+    elif await target.append(
+        run_id,
+        len(there) + 1,
+        rows[len(there) :],
+        summary=summarize(state),
+        durable=True,
+        claim=None,
+    ):
+        copied.runs[state.status] += 1
+    else:
+        await _copy_run(source, target, run_id, copied)  # Somebody appended to it meanwhile.

@@ -1,0 +1,129 @@
+"""Submitting runs, waiting for them, and working on them."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from sureloop import Agent, Run
+from sureloop.concurrency import sync_twin
+from sureloop.errors import SureloopError, UsageError, log
+from sureloop.stores import Query
+from sureloop.temporal.relay import Relay
+from sureloop.temporal.workflow import Drive, RunWorkflow, model_is_away
+
+T = TypeVar("T")
+
+CALL_SECONDS = 5
+
+
+class Fleet:
+    """The workers behind one Temporal namespace. It connects on first use.
+
+    `temporal` is host:port or a connected `Client`. By default Temporal's own settings apply, such
+    as TEMPORAL_ADDRESS. Fleets with different stores in one namespace each need their own `queue`.
+    """
+
+    def __init__(self, temporal: str | Client | None = None, *, queue: str = "sureloop") -> None:
+        self.queue = queue
+        self._client = temporal if isinstance(temporal, Client) else None
+        self._address = temporal if isinstance(temporal, str) else None
+
+    async def submit(self, agent: Agent[T], text: str, **options: Any) -> Run[T]:
+        """Record a run for a worker to drive, and return at once. The options are `Agent.run`'s."""
+        run = await agent.run(text, **options, drive=False)
+        if run.status == "running":
+            try:
+                await self._start(agent, run.id)
+            except SureloopError as error:  # Raising would make the caller submit it twice.
+                log.warning("run=%s is recorded, and a worker will find it. %s", run.id, error)
+        return run
+
+    async def wait(self, agent: Agent[T], run_id: str) -> Run[T]:
+        """The run, once it has ended or needs a person."""
+        while True:
+            run, pause = await agent.get(run_id), 0.01
+            if run.status != "running" and not model_is_away(run):
+                return run
+            # Only the last row is read until there is a new one, or the run has been deleted.
+            while len(await agent.store.read(run_id, len(run.events) - 1)) == 1:
+                await asyncio.sleep(pause := min(pause * 2, 0.25))
+
+    async def work(
+        self, *agents: Agent[Any], at_once: int = 200, ready: Callable[[], object] = lambda: None
+    ) -> None:
+        """Drive up to `at_once` runs of each agent, until cancelled. Started writes finish."""
+        if not agents or len({agent.name for agent in agents}) < len(agents):
+            raise UsageError("A worker needs one or more agents, each with a name of its own.")
+        if at_once < 1:
+            raise UsageError("at_once must be 1 or more.")
+        for agent in agents:
+            await agent.store.find(Query(limit=1))
+        client = await self._connect()
+        workers = [self._worker(client, agent, at_once) for agent in agents]
+        relays = [Relay(agent, functools.partial(self._start, agent)) for agent in agents]
+        async with AsyncExitStack() as stack:
+            for worker in workers:
+                await stack.enter_async_context(worker)
+            ready()
+            async with asyncio.TaskGroup() as group:
+                for relay in relays:
+                    group.create_task(relay.serve())
+
+    submit_sync = sync_twin(submit)
+    wait_sync = sync_twin(wait)
+
+    def _worker(self, client: Client, agent: Agent[Any], at_once: int) -> Worker:
+        return Worker(
+            client,
+            task_queue=f"{self.queue}/{agent.name}",
+            workflows=[RunWorkflow],
+            activities=[Drive(agent).drive],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            max_cached_workflows=0,  # So no workflow waits for a worker that has died.
+            max_concurrent_activities=at_once,
+            max_heartbeat_throttle_interval=timedelta(seconds=_silence(agent) / 4),
+        )
+
+    async def _start(self, agent: Agent[Any], run_id: str) -> bool:
+        """Open the run's workflow. False if it is open already."""
+        client, queue = await self._connect(), f"{self.queue}/{agent.name}"
+        try:
+            await client.start_workflow(
+                RunWorkflow.run,
+                args=[run_id, _silence(agent)],
+                id=f"{queue}/{run_id}",
+                task_queue=queue,
+                rpc_timeout=timedelta(seconds=CALL_SECONDS),
+            )
+        except WorkflowAlreadyStartedError:
+            return False
+        except RPCError as error:
+            raise SureloopError(f"Temporal took no workflow: {error.message}") from None
+        return True
+
+    async def _connect(self) -> Client:
+        if self._client is None:
+            config = ClientConfig.load_client_connect_config()
+            address = self._address or config.get("target_host") or "localhost:7233"
+            config["target_host"] = address
+            try:
+                self._client = await asyncio.wait_for(Client.connect(**config), CALL_SECONDS)
+            except (RuntimeError, ValueError, TimeoutError):
+                raise SureloopError(
+                    f"Cannot reach Temporal at {address}. Start it, or set TEMPORAL_ADDRESS."
+                ) from None
+        return self._client
+
+
+def _silence(agent: Agent[Any]) -> float:
+    """After how long a silent worker's run goes to another: when its lease ends."""
+    return max(getattr(agent.store, "lease", 0.0), 4.0)

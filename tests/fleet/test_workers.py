@@ -1,0 +1,209 @@
+"""Real workers, in processes of their own, on a real Temporal and PostgreSQL."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from fleet import shop
+from stores.support import python, until
+from temporalio.client import Client, WorkflowExecutionStatus
+
+from sureloop import Limits
+from sureloop.temporal import Fleet
+
+pytestmark = pytest.mark.temporal
+SURELOOP = Path(sys.executable).with_name("sureloop")
+SHOP = f"{shop.__file__}:agent"
+
+
+class Site:
+    def __init__(self, url, stack):
+        self.url, self.stack = url, stack
+        self.fleet = Fleet(queue=secrets.token_hex(6))
+        self.agent = shop.agent.using(store=url)
+
+    def command(self, *words):
+        return [SURELOOP, *words, "--queue", self.fleet.queue]
+
+    def worker(self, *options):
+        command = self.command("worker", SHOP, *options)
+        process = self.stack.enter_context(
+            subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        )
+        self.stack.callback(process.kill)
+        assert process.stderr.readline().startswith("Working for shop")
+        return process
+
+    async def run(self, text, **options):
+        run = await self.fleet.submit(self.agent, text, **options)
+        return await self.fleet.wait(self.agent, run.id)
+
+    async def reaches(self, run, status):
+        async def there():
+            now = await self.agent.get(run.id)
+            return now if now.status == status else None
+
+        return await until(there)
+
+    async def effects(self, count=0):
+        async def enough():
+            return len(shop.ledger().read_text().splitlines()) >= count
+
+        await until(enough)
+        return shop.ledger().read_text().splitlines()
+
+    async def workflow(self, run):
+        client = await Client.connect(os.environ["TEMPORAL_ADDRESS"])
+        return client.get_workflow_handle(f"{self.fleet.queue}/shop/{run.id}")
+
+    def open_gate(self):
+        shop.ledger().with_name("open").touch()
+
+
+@pytest.fixture
+def site(postgres_url, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_ADDRESS", os.environ["SURELOOP_TEST_TEMPORAL"])
+    monkeypatch.setenv("SURELOOP_STORE", postgres_url)
+    monkeypatch.setenv("LEDGER", str(tmp_path / "ledger"))
+    shop.ledger().touch()
+    with contextlib.ExitStack() as stack:
+        yield Site(postgres_url, stack)
+
+
+async def test_a_waiting_run_holds_no_worker_and_temporal_sees_only_its_id(site):
+    site.worker("--at-once", "1")
+    run = await site.run("refund PRIVATE")
+    assert run.reason == "approval"
+    assert (await site.run("greet B")).output == "Done with B."
+    workflow = await site.workflow(run)
+    await workflow.result()
+    history = b"".join(e.SerializeToString() for e in (await workflow.fetch_history()).events)
+    assert run.id.encode() in history and b"PRIVATE" not in history
+    await site.agent.approve(run.id, run.pending[0].id, by="bob", drive=False)
+    assert (await site.fleet.wait(site.agent, run.id)).status == "done"
+    assert await site.effects() == ["refund PRIVATE"]
+
+
+DECIDE_AND_DIE = """
+from fleet.shop import agent
+from sureloop.events import Decided
+
+def die(event):
+    if isinstance(event, Decided):
+        os.kill(os.getpid(), 9)
+
+agent.using(on_event=die).approve_sync(*sys.argv[1:], by="bob")
+"""
+
+
+@pytest.mark.parametrize("what", ["refund", "delegate"])
+async def test_a_decision_wakes_the_run_though_its_process_dies(site, what):
+    site.worker()
+    run = await site.run(f"{what} A")
+    with python(DECIDE_AND_DIE, run.id, run.pending[0].id) as decider:
+        assert decider.wait() == -signal.SIGKILL
+    await site.reaches(run, "done")
+    assert await site.effects() == ["refund A"]
+
+
+async def test_a_decision_made_while_the_workflow_is_closing_is_not_lost(site):
+    site.worker()
+
+    async def approve_at_once(n):
+        run = await site.fleet.submit(site.agent, f"refund {n}")
+        while run.status != "waiting":
+            run = await site.agent.get(run.id)
+        await site.agent.approve(run.id, run.pending[0].id, by="bob", drive=False)
+        await site.reaches(run, "done")
+
+    await asyncio.gather(*map(approve_at_once, range(10)))
+    assert sorted(await site.effects()) == [f"refund {n}" for n in range(10)]
+
+
+async def test_an_approval_expires_with_nobody_looking(site):
+    site.worker()
+    run = await site.fleet.submit(site.agent, "refund A", limits=Limits(approval_seconds=2))
+    run = await site.reaches(run, "done")
+    assert run.calls[0].outcome == "expired" and await site.effects() == []
+
+
+@pytest.mark.parametrize("failed_in", ["a worker", "this process"])
+async def test_an_unavailable_model_is_tried_again_with_backoff(site, failed_in):
+    start = site.agent.run if failed_in == "this process" else None
+    run = await (start("away PRIVATE") if start else site.fleet.submit(site.agent, "away PRIVATE"))
+    site.worker()
+    await site.effects(3 + bool(start))
+    description = await (await site.workflow(run)).describe()
+    assert b"PRIVATE" not in description.raw_description.SerializeToString()
+    site.open_gate()
+    run = await site.fleet.wait(site.agent, run.id)
+    halts = [event.at for event in run.events if event.type == "Halted"]
+    assert run.status == "done" and halts[-1] - halts[-2] > 1.5
+
+
+async def test_any_other_failure_is_left_for_a_person(site):
+    site.worker()
+    run = await site.run("broken A")
+    workflow = await site.workflow(run)
+    await workflow.result()
+    assert (await workflow.describe()).status == WorkflowExecutionStatus.COMPLETED
+    assert run.reason == "model_error" and await site.effects() == ["broken"]
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_another_worker_takes_over(site, fate):
+    site.agent = shop.agent.using(store=site.url + "?lease=4")
+    first = site.worker("--store", site.url + "?lease=4")
+    read = await site.fleet.submit(site.agent, "look A")
+    write = await site.fleet.submit(site.agent, "ship A")
+    await site.effects(2)
+    first.send_signal(fate)
+    second = site.worker()
+    assert (await site.reaches(read, "done")).calls[0].result == second.pid
+    assert (await site.reaches(write, "waiting")).reason == "unknown_outcome"
+    assert (await site.effects()).count("ship A") == 1
+
+
+async def test_a_stopped_worker_finishes_its_write_and_hands_the_run_on(site):
+    first = site.worker()
+    run = await site.fleet.submit(site.agent, "ship A")
+    await site.effects(1)
+    first.terminate()
+    assert first.stderr.readline().startswith("Stopping")
+    site.open_gate()
+    assert (first.wait(), first.stderr.read()) == (0, "")
+    site.worker()
+    assert (await site.reaches(run, "done")).calls[0].outcome == "ok"
+    assert await site.effects() == ["ship A"]
+
+
+async def test_a_run_submitted_while_temporal_is_away_is_still_driven(site, caplog):
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{nobody.getsockname()[1]}"
+        run = await Fleet(address).submit(site.agent, "greet A")
+        worker = site.command("worker", SHOP, "--temporal", address)
+        refused = subprocess.run(worker, capture_output=True, text=True)
+    assert f"Cannot reach Temporal at {address}" in caplog.text
+    assert refused.returncode == 2 and len(refused.stderr.splitlines()) == 1
+    site.worker()
+    await site.reaches(run, "done")
+
+
+def test_the_command_line_submits_decides_and_waits(site):
+    site.worker()
+    submit = site.command("submit", SHOP, "refund A", "--run-id", "r")
+    assert subprocess.check_output(submit) == b"r\n"
+    waiting = subprocess.run([*submit, "--wait", "--json"], capture_output=True)
+    assert (waiting.returncode, json.loads(waiting.stdout)["reason"]) == (3, "approval")
+    subprocess.run([SURELOOP, "approve", "r", "--no-drive"], capture_output=True)
+    assert subprocess.check_output([*submit, "--wait"]) == b"Done with A.\n"
+    assert shop.ledger().read_text() == "refund A\n"
