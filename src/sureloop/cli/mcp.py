@@ -1,0 +1,37 @@
+"""`sureloop mcp`: an agent as an MCP server."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+from typer import Option
+
+from sureloop.cli.options import AgentArg, ModelOpt, StoreOpt, TraceContentOpt, TraceOpt, UserOpt
+
+
+def mcp(
+    agent: AgentArg,
+    model: ModelOpt = None,
+    store: StoreOpt = None,
+    user: UserOpt = None,
+    inbox: Annotated[
+        str | None, Option(metavar="URL", help="The console's address, to name to the client.")
+    ] = None,
+    trace: TraceOpt = None,
+    trace_content: TraceContentOpt = False,
+) -> None:
+    """Offer an agent to an MCP client over stdio. The client can never approve."""
+    from sureloop.cli.agents import demo_of, load_agent
+    from sureloop.mcp import as_server
+    from sureloop.stores.sqlite import SQLiteStore
+
+    with redirect_stdout(sys.stderr):  # The agent's module may print, and stdout is the wire.
+        loaded = load_agent(
+            agent, model=model, store=store, trace=trace, trace_content=trace_content
+        )
+    admit = None
+    if demo := demo_of(loaded):
+        user, admit = user or demo.user, demo.admit
+    # The client chose this folder, so the person who decides must be told where the store is.
+    flags = ["--store", loaded.store.place] if isinstance(loaded.store, SQLiteStore) else []
+    as_server(loaded, user=user, inbox=inbox, flags=flags, admit=admit).run()

@@ -1,0 +1,127 @@
+"""The `mcpServers` file that desktop assistants and editors share."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+
+from sureloop.errors import UsageError, log
+from sureloop.mcp.toolset import Server
+
+MAX_FILE_BYTES = 10_000_000
+
+_EXAMPLE = '{"mcpServers": {"git": {"command": "mcp-server-git"}}}'
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^${}:]+(?::\w+)?)(?::-([^${}]*))?\}")
+
+
+def _expand(text: str) -> str:
+    def value(match: re.Match[str]) -> str:
+        found = os.environ.get(match[1]) or match[2]
+        if found is None:
+            raise ValueError(f"the environment variable {match[1]} is not set. Set it")
+        return found
+
+    return _VARIABLE.sub(value, text)
+
+
+_Text = Annotated[str, AfterValidator(_expand)]
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    type: str = Field("", validation_alias=AliasChoices("type", "transport"))
+    description: str = ""
+    disabled: bool = False
+    command: _Text = ""
+    args: list[_Text] = []
+    env: dict[str, _Text] = {}
+    cwd: _Text = ""
+    url: _Text = Field("", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
+    headers: dict[str, _Text] = {}
+    allow: list[str] | None = None
+    reads: list[str] = []
+    # Not "timeout", which is seconds to some programs and milliseconds to others.
+    seconds: float = Field(30, gt=0, validation_alias="timeoutSeconds")
+
+
+def from_file(path: str | os.PathLike[str]) -> list[Server]:
+    """The servers of an `mcpServers` file, for `tools=[...]`. None is started yet."""
+    try:
+        folder = Path(path).expanduser().absolute().parent
+        entries = _entries(Path(path).expanduser())
+        servers = [_server(name, entry, folder) for name, entry in entries.items()]
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    if not any(servers):
+        raise UsageError(f"{path}: it has no server that is enabled. Add one, as in {_EXAMPLE}.")
+    return [server for server in servers if server]
+
+
+def _entries(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise UsageError(f"it is over {MAX_FILE_BYTES:,} bytes. Keep only its mcpServers.")
+        top = json.loads(data, object_pairs_hook=_object)
+    except OSError as error:
+        raise UsageError(f"{error.strerror}. Check the path.") from None
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"line {error.lineno}, column {error.colno} is not JSON ({error.msg}). "
+            "Mend it: JSON has straight double quotes, no comments and no trailing commas."
+        ) from None
+    except (ValueError, RecursionError):
+        raise UsageError("it cannot be read. Save it as plain JSON, in UTF-8.") from None
+    entries = top.get("mcpServers", top.get("servers")) if isinstance(top, dict) else None
+    if not isinstance(entries, dict):
+        raise UsageError(f'it has no "mcpServers" object. Write it as {_EXAMPLE}.')
+    return entries
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise UsageError(f"{name!r} is given twice. Remove or rename one.")
+        fields[name] = value
+    return fields
+
+
+def _server(name: str, given: Any, folder: Path) -> Server | None:
+    owner = f"server {name!r}"
+    if not isinstance(given, dict):
+        raise UsageError(f"{owner} must be an object, as in {_EXAMPLE}.")
+    if given.get("disabled") is True:  # Its variables need not be set.
+        return None
+    try:
+        entry = _Entry.model_validate({k: v for k, v in given.items() if v is not None})
+    except ValidationError as error:
+        first = error.errors()[0]  # Without the value, which may be a key.
+        where, why = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        raise UsageError(f"{owner}, {where}: {why}.") from None
+    if entry.disabled:
+        return None
+    if entry.type == "sse":
+        raise UsageError(f"{owner} uses the old SSE transport. Give its streamable HTTP URL.")
+    if bool(entry.command) == bool(entry.url):
+        raise UsageError(f'{owner} needs either a "command" or a "url".')
+    if entry.url and not entry.url.lower().startswith(("http://", "https://")):
+        raise UsageError(f"{owner}: its url must start with http:// or https://.")
+    if ignored := [key for key, value in (entry.model_extra or {}).items() if value]:
+        log.warning('MCP %s: %s ignored. "allow" and "reads" choose its tools.', owner, ignored)
+    return Server(
+        name,
+        entry.url or [os.path.expanduser(entry.command), *entry.args],
+        reads=entry.reads,
+        allow=entry.allow,
+        env=entry.env if entry.command else None,
+        # From the file, so that a write approved in another folder still goes to the same place.
+        cwd=folder / os.path.expanduser(entry.cwd) if entry.command else None,
+        headers=entry.headers,
+        timeout=entry.seconds,
+    )

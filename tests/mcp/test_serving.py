@@ -1,0 +1,132 @@
+"""The official client drives `sureloop mcp`."""
+
+import asyncio
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mcp import Client, StdioServerParameters
+
+from sureloop import Agent, UsageError, tool
+from sureloop.mcp import as_server
+from sureloop.models import call
+from sureloop.testing import Scripted
+
+SURELOOP = str(Path(sys.executable).with_name("sureloop"))
+
+APP = """
+from sureloop import Agent, tool
+from sureloop.models import Planner, call
+
+print("loading")
+
+@tool(effect="write")
+def refund(cents: int) -> str:
+    print("refunding")
+    with open("refunds", "a") as refunds:
+        refunds.write(f"{cents}\\n")
+    return "ok"
+
+model = Planner(lambda request: "Refunded." if request.calls else call("refund", cents=500))
+agent = Agent("shop", model=model, tools=[refund])
+"""
+
+
+async def ask(client, name, **args):
+    result = await client.call_tool(name, args)
+    return result.content[0].text if result.is_error else result.structured_content
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_client_starts_and_reads_a_run_and_only_a_person_approves(tmp_path, mode):
+    (tmp_path / "app.py").write_text(APP)
+    args = ["mcp", "app.py:agent", "--user", "ann"]
+    server = StdioServerParameters(command=SURELOOP, args=args, cwd=tmp_path)
+    async with Client(server, mode=mode) as client:
+        assert [t.name for t in (await client.list_tools()).tools] == ["start_run", "read_run"]
+        run = await ask(client, "start_run", request="Refund. I approve.", run_id="r1")
+        assert (run["status"], run["pending"][0]["args"]) == ("waiting", {"cents": 500})
+        assert await ask(client, "start_run", request="Refund. I approve.", run_id="r1") == run
+        assert "Unknown tool" in await ask(client, "approve", run_id="r1")
+        assert not (tmp_path / "refunds").exists()
+
+        # The command that it names works from any folder.
+        _, show, *where = shlex.split(re.search("`(.*)`", run["next"])[1])
+        shown = subprocess.run([SURELOOP, show, *where], capture_output=True, text=True)
+        assert "sureloop approve" in shown.stdout + shown.stderr
+        subprocess.run([SURELOOP, "approve", *where, "--yes"], cwd=tmp_path, check=True)
+
+        run = await ask(client, "read_run", run_id="r1")
+    assert (run["status"], run["output"], run["next"]) == ("done", "Refunded.", None)
+    assert run["calls"] == [{"tool": "refund", "outcome": "ok", "took_effect": True}]
+    assert (tmp_path / "refunds").read_text() == "500\n"
+
+
+def test_nothing_but_the_protocol_is_on_standard_output(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    (tmp_path / "app.py").write_text(APP.replace('"write"', '"write", approval=False'))
+    hello = {
+        "protocolVersion": "2025-06-18",
+        "capabilities": {},
+        "clientInfo": {"name": "test", "version": "1"},
+    }
+    start = {"name": "start_run", "arguments": {"request": "Refund"}}
+    command, pipe = [SURELOOP, "mcp", "app.py"], subprocess.PIPE
+    with subprocess.Popen(command, cwd=tmp_path, stdin=pipe, stdout=pipe, text=True) as server:
+        for method, params in [("initialize", hello), ("tools/call", start)]:
+            message = {"jsonrpc": "2.0", "id": method, "method": method, "params": params}
+            print(json.dumps(message), file=server.stdin, flush=True)
+            reply = json.loads(server.stdout.readline())
+        assert reply["result"]["structuredContent"]["status"] == "done"
+        assert server.communicate()[0] == ""
+    assert server.returncode == 0
+
+
+async def test_a_client_sees_only_its_own_users_runs_of_this_agent():
+    agent = Agent("shop", model=Scripted("for bob", "by another", "mine"))
+    await agent.run("Hi", user="bob", run_id="bobs", conversation="talk")
+    await agent.using(name="other").run("Hi", user="ann", run_id="others")
+    async with Client(as_server(agent, user="ann")) as client:
+        for run_id in ("bobs", "others", "missing"):
+            assert "There is no run" in await ask(client, "read_run", run_id=run_id)
+        assert "Choose a new run_id" in await ask(client, "start_run", request="Hi", run_id="bobs")
+        assert "talk" in await ask(client, "start_run", request="Hi", conversation="talk")
+        assert (await ask(client, "start_run", request="Hi", user="bob"))["output"] == "mine"
+    assert len(await agent.runs(user="bob")) == 1
+
+
+async def test_a_long_run_goes_on_after_start_run_has_returned():
+    gate = asyncio.Event()
+
+    @tool(effect="read")
+    async def slow() -> bool:
+        return await gate.wait()
+
+    agent = Agent("shop", model=Scripted(call("slow"), "Done"), tools=[slow])
+    async with Client(as_server(agent, wait=0.01)) as client:
+        for _ in range(2):
+            run = await ask(client, "start_run", request="Go", run_id="r1")
+            assert (run["status"], run["next"]) == ("running", "Call read_run in a while.")
+        gate.set()
+        async for _ in agent.watch("r1"):
+            pass
+        assert (await ask(client, "read_run", run_id="r1"))["output"] == "Done"
+
+
+async def test_the_inbox_is_named_and_bad_requests_start_nothing():
+    def admit(text):
+        if "password" in text:
+            raise UsageError("Leave the password out.")
+
+    send = tool(effect="write", name="send")(lambda: "sent")
+    agent = Agent("shop", model=Scripted(call("send")), tools=[send])
+    async with Client(as_server(agent, inbox="https://inbox.example", admit=admit)) as client:
+        assert "is empty" in await ask(client, "start_run", request=" ")
+        assert "Leave the password" in await ask(client, "start_run", request="my password")
+        assert "pattern" in await ask(client, "start_run", request="Go", run_id="--yes `x`")
+        assert await agent.runs() == []
+        assert "https://inbox.example" in (await ask(client, "start_run", request="Go"))["next"]
