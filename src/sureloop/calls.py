@@ -19,6 +19,8 @@ IN_DOUBT = "It was interrupted, and may or may not have taken effect."
 class CallState:
     """A call as the loop sees it. Only events change it."""
 
+    id: str
+    tool: str
     proposal: ToolCall
     step: int
     admitted: ev.Admitted | None = None
@@ -39,14 +41,6 @@ class CallState:
     detail: str | None = None
     delegated: ev.Delegated | None = None
     child_waits: bool = False
-
-    @property
-    def id(self) -> str:
-        return self.proposal.id
-
-    @property
-    def tool(self) -> str:
-        return self.proposal.tool
 
     @property
     def child(self) -> str | None:

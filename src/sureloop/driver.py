@@ -38,6 +38,7 @@ class Driver:
         self.parent = parent
         self.earlier, self.later = others
         self.toolbox = agent.toolbox
+        self.fresh_args: dict[str, Any] = {}  # By call: just validated, so not validated again.
         self.history = History(self.earlier, self.state)
         listeners = [o for o in journal.observers if o.wants_text and parent is None]
         self.relay = TextRelay(listeners, self.state) if listeners else None

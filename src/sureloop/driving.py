@@ -89,6 +89,7 @@ async def _drive_once(
     talk = started.conversation
     claim = await journal.store.claim(f"conversation {talk}" if talk else f"run {journal.run_id}")
     try:
+        journal.claim, journal.usurped = claim, False
         created = new is not None and await create(agent, journal, new)
         if not created:
             await journal.refresh()
@@ -96,8 +97,9 @@ async def _drive_once(
                 return None
             agent.check_priced(limits.get("cost_usd", state.limits.cost_usd))
         if await parent_cancelled(journal):
+            journal.claim = None
             return await cancel_tree(journal, by="parent")
-        journal.claim, journal.usurped = claim, False
+        journal.usurped = False  # Whoever resumed the run before this claim is no rival.
         others = await other_runs(journal.store, state.started)
         driver = Driver(agent, journal, leaving, parent, others)
         if not created:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from sureloop import events as ev
@@ -66,7 +67,7 @@ class State:
         self.seconds = 0.0
         self.own_usage = Usage()
         self.history: list[Exchange] | None = None  # Kept once the run has ended.
-        self._frozen_calls: list[Call] = []
+        self._frozen_calls: tuple[Call, ...] = ()
         self._unusable_before = 0
         self._last_results: dict[object, object] = {}
         self._repeats: dict[object, int] = {}
@@ -120,7 +121,7 @@ class State:
             return
         self._unusable_before = self._unusable_in_a_row()
         for proposal in reply.calls:
-            call = CallState(proposal, self.steps)
+            call = CallState(proposal.id, proposal.tool, proposal, self.steps)
             if former := self._former_calls.get(proposal.id):
                 former.__dict__, call = call.__dict__, former
             self.calls[proposal.id] = call
@@ -138,7 +139,7 @@ class State:
         if call.outcome == before:
             return []
         if before is not None:  # Hindsight: what was made from the old outcome is stale.
-            self._frozen_calls, self.history = [], None
+            self._frozen_calls, self.history = (), None
             for turn in self.turns:
                 if call in turn.calls:
                     turn.exchange = None
@@ -242,13 +243,12 @@ class State:
         return self.halted.reason if self.halted and not self.ended else None
 
     def frozen_calls(self) -> tuple[Call, ...]:
-        """Every call so far. Those of past turns are frozen only once."""
-        current = self.turns[-1].calls if self.turns else []
-        past = len(self.calls) - len(current)
-        if len(self._frozen_calls) < past:
-            calls = list(self.calls.values())[len(self._frozen_calls) : past]
-            self._frozen_calls += [call.freeze() for call in calls]
-        return (*self._frozen_calls, *(call.freeze() for call in current))
+        """Every call so far. Those that have closed are frozen only once."""
+        new = islice(reversed(self.calls.values()), len(self.calls) - len(self._frozen_calls))
+        calls = (*self._frozen_calls, *map(CallState.freeze, reversed(list(new))))
+        if not self.open_calls:
+            self._frozen_calls = calls
+        return calls
 
     def freeze(self) -> Run[Any]:
         started = self.started

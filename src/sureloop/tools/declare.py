@@ -90,7 +90,7 @@ class Tool(Generic[P, R]):
         if self.schema.json_schema.get("type") != "object":
             raise UsageError(f"{owner}: parameters must be a Pydantic model or an object's schema.")
         self.spec = ToolSpec(self.name, self.description, self.schema.json_schema)
-        self.is_async = inspect.iscoroutinefunction(self.execute)
+        self.is_async = inspect.iscoroutinefunction(self.function or self.execute)
         self.takes_context = len(inspect.signature(self.execute).parameters) > 1
         try:
             returns = _hints(self.function or self.execute, owner).get("return", Any)
@@ -207,15 +207,12 @@ def _read(function: Callable[..., Any], owner: str) -> tuple[str, Any, Callable[
             notes.append(default if isinstance(default, FieldInfo) else Field(default=default))
         fields[name] = Annotated[(hint, *notes)] if notes else hint
 
-    def execute(args: Args, ctx: Context) -> Any:
+    def with_context(args: Args, ctx: Context) -> Any:
         return function(**args, **dict.fromkeys(contexts, ctx))
 
-    async def execute_async(args: Args, ctx: Context) -> Any:
-        return await execute(args, ctx)
-
+    execute = with_context if contexts else lambda args: function(**args)
     parameters = TypedDict("Arguments", fields)  # type: ignore[misc]
-    is_async = inspect.iscoroutinefunction(function)
-    return (doc.description or "").strip(), parameters, execute_async if is_async else execute
+    return (doc.description or "").strip(), parameters, execute
 
 
 def _hints(function: Callable[..., Any], owner: str) -> dict[str, Any]:

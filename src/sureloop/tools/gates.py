@@ -65,6 +65,8 @@ async def _admission(driver: Driver, call: CallState) -> Admitted:
         marks = marks_of(tool.name, given, tool.schema.identity(values, record))
         twin = await _check_twin(driver, tool, call, marks)
     ask = twin or await _needs_approval(driver, tool, call, args, key)
+    if not (ask or tool.permit or tool.approval):  # No gate has had the chance to change them.
+        driver.fresh_args[call.id] = args
     return Admitted(
         call=call.id,
         tool=tool.name,
@@ -91,7 +93,7 @@ async def clear(driver: Driver, call: CallState) -> tuple[Tool[..., Any], Any] |
     if first_write:
         _check_order(driver, call)
     try:
-        args = recorded_args(tool, call)
+        args = driver.fresh_args.pop(call.id, None) or recorded_args(tool, call)
     except Invalid as error:
         raise Refused("invalid", str(error)) from None
     if bool(tool.child) != bool(call.child):
