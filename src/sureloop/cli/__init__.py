@@ -24,10 +24,11 @@ COMMANDS: dict[str, list[str]] = {
         "decide:resume",
         "end:cancel",
     ],
-    "Look": ["look:runs", "look:show"],
-    "Test": ["records:export", "records:replay"],
+    "Look": ["look:runs", "look:show", "evals:report"],
+    "Test": ["evals:eval_", "records:export", "records:replay"],
     "Operate": [
         "serve:serve",
+        "mcp:mcp",
         "recover:recover",
         "end:delete",
         "fleet:worker",

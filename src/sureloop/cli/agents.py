@@ -98,8 +98,8 @@ def _data(store: Store) -> Path:
 def model_line(model: str) -> str:
     if model == PLANNER:
         return (
-            "No model: a rule-based planner stands in. "
-            "For a real one, set OPENAI_API_KEY or pass --model ollama:NAME."
+            "Using a rule-based planner. "
+            "For a real model: --model ollama:NAME, or set OPENAI_API_KEY."
         )
     return f"Model: {model}"
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from sureloop import Pending, Run, demos
 from sureloop.cli import options as o
 from sureloop.cli.agents import load_agent, model_line
-from sureloop.cli.output import note, one_line, say, say_json
+from sureloop.cli.output import note, say, say_json, say_wrapped
 from sureloop.cli.session import Session, Verb
 from sureloop.cli.standing import Commands, exit_code, run_json, say_pending
 from sureloop.cli.start import start
@@ -99,6 +99,6 @@ def demo(
 
 def _say_changes(changes: list[str], *, expected: bool) -> None:
     for change in changes:
-        say(("Changed: ", "bold green"), (one_line(change), "green"))
+        say_wrapped(("Changed: ", "bold green"), (change, "green"))
     if expected and not changes:
         say(("Nothing changed.", "dim"))

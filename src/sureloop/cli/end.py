@@ -8,7 +8,7 @@ from typer import Option
 from sureloop import Agent, UsageError
 from sureloop.cli import options as o
 from sureloop.cli.agents import existing_store
-from sureloop.cli.output import choose, note, one_line, say, say_json
+from sureloop.cli.output import can_ask, choose, note, one_line, say, say_json
 from sureloop.cli.reopen import Found, look_up
 from sureloop.cli.standing import run_json, say_standing
 from sureloop.models import Planner
@@ -37,7 +37,7 @@ def delete(
     """Erase a run that has ended, with its children."""
     found = look_up(existing_store(store), run)
     target = found.run
-    if target.status in ("done", "cancelled") and sys.stdin.isatty() and not (yes or as_json):
+    if target.status in ("done", "cancelled") and can_ask() and not (yes or as_json):
         note(f"Run {target.id} of {target.agent}: {one_line(target.text, 200)}")
         if choose("Erase it for good?", "yes", "no") != "yes":
             return note("It was kept.")

@@ -9,7 +9,7 @@ from typer import Option
 
 from sureloop.cli import options as o
 from sureloop.cli.agents import existing_store, is_missing
-from sureloop.cli.output import Part, note, say, say_json, say_table
+from sureloop.cli.output import Part, note, say, say_answer, say_json, say_table
 from sureloop.cli.reopen import look_up
 from sureloop.cli.standing import answer_text, run_json, say_standing, status_of
 from sureloop.concurrency import run_sync
@@ -87,6 +87,7 @@ def show(run: o.RunArg, store: o.StoreOpt = None, as_json: o.JsonOpt = False) ->
         if not _ADVICE.match(line):
             say((line, next((s for start, s in _STYLES.items() if line.startswith(start)), "")))
     if found.run.status == "done":
-        return say(("Answer: ", "bold"), answer_text(found.run))
+        say(("Answer: ", "bold"), end="")
+        return say_answer(answer_text(found.run))
     say()
     return say_standing(found.run, found.commands(), sys.stdout)

@@ -1,7 +1,8 @@
-"""Printing. All text passes through `visible`, so no control character reaches a terminal."""
+"""Printing. All text is escaped here, so no control character reaches a terminal."""
 
 import functools
 import json
+import os
 import re
 import sys
 import termios
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 Part = str | tuple[str, str]  # Text, perhaps with a rich style. It is never read as markup.
+
+_STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @functools.cache
@@ -42,6 +45,27 @@ def say(*parts: Part, file: TextIO | None = None, end: str = "\n") -> None:
 def note(*parts: Part) -> None:
     """Print a line that is not the command's result, to standard error."""
     say(*parts, file=sys.stderr)
+
+
+def prose(text: str) -> str:
+    """Spell out only what steers a terminal. An answer needs its joiners and no-break spaces."""
+    return _STEERING.sub(lambda match: visible(match[0]), text.replace("\r\n", "\n"))
+
+
+def say_answer(text: str) -> None:
+    print(prose(text), flush=True)
+
+
+def say_wrapped(label: Part, text: Part, file: TextIO | None = None, *, margin: Part = "") -> None:
+    """Print one whole line of text after a label. On a terminal it wraps under itself."""
+    file = file or sys.stdout
+    (label, label_style), (text, style) = _pair(label), _pair(text)
+    used = len(_plain([margin, label]))
+    for piece in wrap(
+        one_line(text), max(console(file).width - used, 20) if file.isatty() else None
+    ):
+        say(margin, (label, label_style), (piece, style), file=file)
+        label = " " * len(label)
 
 
 def say_error(problem: object) -> None:
@@ -83,17 +107,20 @@ def wrap(line: str, width: int | None) -> list[str]:
     return re.findall(rf".{{1,{width}}}$|.{{1,{width - 1}}} |.{{{width}}}", line)
 
 
-def ask(prompt: str, *, typed_ahead: bool = False) -> str | None:
-    """Read a line at the terminal, or None at its end."""
-    if not typed_ahead:  # A stray "y" must not answer a question that had not yet been shown.
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)
-    if not sys.stdout.isatty():
-        say(prompt, file=sys.stderr, end="")
-    try:
-        return input(visible(prompt) if sys.stdout.isatty() else "").strip()
-    except EOFError:
-        note()
-        return None
+def can_ask() -> bool:
+    """Whether somebody is there to see a question, and to type."""
+    return os.isatty(0) and sys.stderr.isatty()
+
+
+def ask(prompt: str) -> str | None:
+    """Read a line at the terminal, or None at Ctrl-D."""
+    # A stray "y" must not answer a question that had not yet been shown.
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    say(prompt, file=sys.stderr, end="")
+    if line := sys.stdin.buffer.readline():
+        return line.decode(sys.stdin.encoding, errors="replace").strip()
+    note()
+    return None
 
 
 def choose(question: str, *choices: str) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from sureloop import events as ev
 from sureloop.calls import CallState
-from sureloop.cli.output import Part, console, one_line, say, styled, wrap
+from sureloop.cli.output import Part, console, one_line, prose, say, styled, wrap
 from sureloop.observers import Observer
 from sureloop.state import State
 from sureloop.text import as_text
@@ -117,9 +117,9 @@ class Progress(Observer):
         active = list(self._active.values())
         if self._text and not active:
             width, height = console(self.file).size
-            tail = "".join(self._text)[-width * height * 2 :]
+            tail = prose("".join(self._text)[-width * height :])
             lines = [piece for line in tail.split("\n") for piece in wrap(line, width)]
-            return styled("\n", "\n".join(lines[-max(height - 4, 1) :]))
+            return "\n".join(["", *lines[-max(height - 4, 1) :]])
         doing = ", ".join(attempt.tool for attempt in active) or "thinking"
         if self.interrupted and any(attempt.effect != "read" for attempt in active):
             doing = f"letting {doing} finish. Ctrl-C again leaves it in doubt."

@@ -11,7 +11,7 @@ import typer
 from sureloop import Agent, DecisionError, Pending, Run, UnknownRun
 from sureloop.cli.agents import demo_of
 from sureloop.cli.options import Exit, login
-from sureloop.cli.output import ask, choose, say, say_error, say_json
+from sureloop.cli.output import ask, can_ask, choose, say, say_answer, say_error, say_json
 from sureloop.cli.progress import Progress
 from sureloop.cli.standing import (
     Commands,
@@ -52,7 +52,7 @@ class Session:
         self.commands, self.yes, self.as_json, self.drive = commands, yes, as_json, drive
         self.by = login() if by is None else by
         self.file = file or sys.stderr
-        self.attended = sys.stdin.isatty() and self.file.isatty() and not as_json
+        self.attended = can_ask() and self.file.isatty() and not as_json
         self.demo = demo_of(agent)
         self.progress = Progress(self.file, steps=not as_json and (not self.demo or self.demo.live))
         self.agent = agent.using(on_event=[*agent.observers, self.progress])
@@ -114,7 +114,7 @@ class Session:
             say(file=self.file)
         text = self.demo.present(run) if self.demo else None
         if text or run.status == "done":
-            say(text or answer_text(run))
+            say_answer(text or answer_text(run))
         if run.status != "done":
             say_standing(run, self.commands, sys.stdout)
 

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from sureloop import clock
 from sureloop.cli.options import Exit
-from sureloop.cli.output import console, one_line, say, wrap
+from sureloop.cli.output import one_line, say, say_wrapped
 from sureloop.events import Pending
 from sureloop.run import Run
 from sureloop.stores import Store, open_store
@@ -114,13 +114,9 @@ def answer_text(run: Run[Any]) -> str:
 
 def say_pending(run: Run[Any], item: Pending, file: TextIO) -> None:
     """Show what is to be decided. Each value is whole, and is JSON so that it is exact."""
-    width = console(file).width - 4 if file.isatty() else None
 
     def row(label: str, text: str, style: str = "") -> None:
-        room = max(width - len(label), 20) if width else None
-        for piece in wrap(one_line(text), room):
-            say(("  │ ", "yellow"), (label, "dim"), (piece, style), file=file)
-            label = " " * len(label)
+        say_wrapped((label, "dim"), (text, style), file, margin=("  │ ", "yellow"))
 
     notes = [f"asked by {r.agent}" for r in tree(run)[1:] if r.id == item.run_id]
     notes += [f"for {run.user}"] if run.user else []
@@ -155,9 +151,9 @@ def say_standing(run: Run[Any], commands: Commands, file: TextIO) -> None:
     for item in run.pending:
         say_pending(run, item, file)
         lines = commands.to_decide(run, item) if commands.possible else []
-        say(("  └", "yellow"), file=file)
+        say(("  └ ", "yellow"), "To go on:" if lines else "", file=file)
         for line in lines:
-            say((f"  {line}", "cyan"), file=file)
+            say((f"    {line}", "cyan"), file=file)
     if run.status in ("done", "cancelled"):
         return
     if not commands.possible:

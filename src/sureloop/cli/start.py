@@ -13,7 +13,7 @@ from sureloop import Run, SureloopError, UsageError
 from sureloop.agent import new_run_id
 from sureloop.cli import options as o
 from sureloop.cli.agents import load_agent, parse_limits
-from sureloop.cli.output import ask, note, say_error
+from sureloop.cli.output import note, say_error
 from sureloop.cli.session import Interrupted, Session
 from sureloop.cli.standing import Commands, exit_code
 from sureloop.demos import Options
@@ -60,7 +60,7 @@ def run(
     if text is None:
         raise UsageError('Give an agent and a request: sureloop run AGENT "TEXT".')
     if text == "-":
-        text = sys.stdin.read(MAX_TEXT_CHARS + 2).removeprefix("\ufeff").strip()
+        text = next(_piped(whole=True), "")
     try:
         data = None if metadata is None else json.loads(metadata)
     except (ValueError, RecursionError):
@@ -131,7 +131,7 @@ def chat(
     if session.attended:
         note("Talking with ", (agent.name, "bold"), ". Ctrl-D ends the conversation.")
     codes = []
-    for text in _requests(session.attended):
+    for text in filter(None, _typed() if session.attended else _piped(whole=False)):
         try:
             result = start(session, text, user, conversation=conversation, limits=limits)
             session.show(result)
@@ -149,17 +149,24 @@ def chat(
     raise typer.Exit(o.Exit.DONE if session.attended else max(codes, default=o.Exit.DONE))
 
 
-def _requests(attended: bool) -> Iterator[str]:
-    if not attended:
-        yield from filter(None, (line.removeprefix("\ufeff").strip() for line in sys.stdin))
-        return
+def _typed() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  # Importing it gives `input` editing and history.
-    with contextlib.suppress(KeyboardInterrupt):
+    prompt = "> " if sys.stdout.isatty() else ""
+    with contextlib.suppress(KeyboardInterrupt, EOFError):
         while True:
             note()
-            text = ask("> ", typed_ahead=True)
-            if text in (None, "exit", "quit"):
+            if (text := input(prompt).strip()) in ("exit", "quit"):
                 return
-            if text:
-                yield text
+            yield text
+    note()
+
+
+def _piped(*, whole: bool) -> Iterator[str]:
+    """Standard input, whole or by lines. It reads no further than the limit on a request."""
+    try:
+        with open(0, encoding="utf-8-sig", closefd=False) as stdin:
+            while text := (stdin.read if whole else stdin.readline)(MAX_TEXT_CHARS + 1):
+                yield text if len(text) > MAX_TEXT_CHARS else text.strip()
+    except (UnicodeError, OSError):
+        raise UsageError("Cannot read standard input. Send UTF-8 text.") from None
