@@ -123,6 +123,17 @@ async def test_duplicates_across_a_conversation_and_a_tree_replay_the_same(agent
     assert [c.outcome for c in (*run.calls, *run.children[0].calls)].count("repeated") == 2
     (tmp_path / "run.jsonl").write_text(await export(agent, run.id))
     assert await replay(agent, tmp_path / "run.jsonl")
+    unguarded = swapping(agent, replace(refund, repeatable=True))
+    assert "was repeated, and is now allowed" in str(await replay(unguarded, run.id))
+
+
+async def test_checks_see_the_earlier_runs_of_a_conversation(agent, tmp_path):
+    await finished(agent, CHARGE, conversation="talk")
+    agent = agent.using(checks=[lambda run, answer: None if "charged" in run.earlier else "No."])
+    run = await finished(agent, conversation="talk")
+    (tmp_path / "run.jsonl").write_text(await export(agent, run.id))
+    assert run.status == "done"
+    assert await replay(agent, tmp_path / "run.jsonl")
 
 
 class Receipt(BaseModel):

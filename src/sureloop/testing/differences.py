@@ -13,7 +13,7 @@ from pydantic import PydanticUserError
 from sureloop import events as ev
 from sureloop.calls import CallState
 from sureloop.state import State
-from sureloop.text import as_text, shorten
+from sureloop.text import as_text, dumps, shorten
 from sureloop.tools import Tool
 from sureloop.tools.schema import Invalid, parse_arguments
 
@@ -44,7 +44,8 @@ def of_setup(state: State, now: ev.Event) -> Found:
         change = _change(state.instructions or "", now.instructions)
         found.append(("instructions", f"The instructions have changed: {change}."))
     if now.tools is not None:
-        old, new = ({tool.get("name"): tool for tool in x} for x in (state.tools or (), now.tools))
+        stored = json.loads(dumps(now.tools))
+        old, new = ({tool.get("name"): tool for tool in x} for x in (state.tools or (), stored))
         found += [("tools", f"The tool {name} is gone.") for name in old if name not in new]
         found += [("tools", f"The tool {name} is new.") for name in new if name not in old]
         found += [
@@ -58,6 +59,8 @@ def of_setup(state: State, now: ev.Event) -> Found:
 
 def of_call(tool: Tool[..., Any] | None, call: CallState, then: ev.Event, now: ev.Event) -> Found:
     name = f"{shorten(call.tool, 80)}({shorten(call.proposal.arguments, 200)})"
+    if tool and not tool.repeatable and _has_twin(then) and _may_have_twin(now):
+        return []  # The identical write may be another run's, which a replay does not look at.
     if _verdict(then) != _verdict(now):
         why = f": {now.result}" if isinstance(now, ev.Finished) else "."
         why += f" ({now.detail})" if isinstance(now, ev.Finished) and now.detail else ""
@@ -91,6 +94,16 @@ def of_answer(then: ev.Event, now: ev.Event) -> Found:
     if isinstance(now, ev.Corrected):
         return [("answer", f"The answer was accepted, and is now sent back: {now.text}")]
     return [("answer", "The answer was sent back, and is now accepted.")]
+
+
+def _has_twin(event: ev.Event) -> bool:
+    if isinstance(event, ev.Admitted):
+        return event.duplicate_of is not None
+    return _verdict(event) == "repeated"
+
+
+def _may_have_twin(event: ev.Event) -> bool:
+    return event.effect != "read" if isinstance(event, ev.Admitted) else _has_twin(event)
 
 
 def _verdict(event: ev.Event) -> str:

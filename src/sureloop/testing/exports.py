@@ -24,7 +24,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError
 
 @dataclass(frozen=True)
 class Recording:
-    """A run with its tree and its conversation so far, which decide what counts as a duplicate."""
+    """A run with its tree and the earlier runs of its conversation, which checks may rest on."""
 
     run_id: str
     runs: dict[str, State]
@@ -46,12 +46,12 @@ async def from_store(store: Store, run_id: str) -> Recording:
     root = (await Journal(store, run_id).load()).state
     while root.started.parent:
         root = (await Journal(store, root.started.parent).load()).state
-    earlier, later = await other_runs(store, root.started)
-    runs = [*earlier, root, *(run for run in later if run.started.at <= root.events[-1].at)]
+    earlier, _ = await other_runs(store, root.started)
+    runs = [root]
     for run in runs:
         children = [Journal(store, call.child or "") for call in run.delegations]
         runs += [child.state for child in children if await child.refresh()]
-    return Recording(run_id, {run.started.run_id: run for run in runs})
+    return Recording(run_id, {run.started.run_id: run for run in (*earlier, *runs)})
 
 
 def from_file(path: Path) -> Recording:

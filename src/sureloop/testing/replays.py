@@ -146,10 +146,9 @@ class _Replayer:
             case ev.Answered() | ev.Corrected() if reply := state.unjudged():
                 return differences.of_answer(then, await _would_append(judge_answer(driver, reply)))
             case ev.Decided():
+                call = state.calls[then.call]
                 try:
-                    await check_approver(
-                        driver.agent, driver.journal, state.calls[then.call], then.by
-                    )
+                    await check_approver(driver.agent, driver.journal, call, then.by)
                 except DecisionError as error:
                     return [("approver", f"This decision would now be refused: {error}")]
         return []
