@@ -54,8 +54,6 @@ class State:
         self.delegations: list[CallState] = []
         self.writes: dict[str, list[CallState]] = {}  # By mark.
         self.last_write: CallState | None = None  # The last that took effect.
-        self.status: Status = "running"
-        self.pending: tuple[Pending, ...] = ()
         self.limits = _DEFAULT_LIMITS
         self.instructions: str | None = None
         self.tools: list[dict[str, Any]] | None = None
@@ -68,6 +66,7 @@ class State:
         self.own_usage = Usage()
         self.history: list[Exchange] | None = None  # Kept once the run has ended.
         self._frozen_calls: tuple[Call, ...] = ()
+        self._pending: tuple[Pending, ...] | None = None
         self._unusable_before = 0
         self._last_results: dict[object, object] = {}
         self._repeats: dict[object, int] = {}
@@ -111,7 +110,7 @@ class State:
                 closed = self._interrupt(cancel=True)
         if closed:
             self.open_calls = [call for call in self.open_calls if call.open]
-        self._take_stock()
+        self._pending = None
         return closed
 
     def _take_step(self, reply: Reply) -> None:
@@ -164,20 +163,21 @@ class State:
             self._repeats = {}
         self._repeats[key] = self._repeats.get(key, 0) + 1
 
-    def _take_stock(self) -> None:
-        calls = self.turns[-1].calls if self.turns else ()
-        self.pending = tuple(
-            item
-            for call in calls
-            if call.waiting or call.delegated
-            for item in call.pending(self.started.run_id)
-        )
+    @property
+    def pending(self) -> tuple[Pending, ...]:
+        if self._pending is None:
+            calls = self.turns[-1].calls if self.turns else ()
+            waits = [call for call in calls if call.waiting or call.delegated]
+            self._pending = tuple(p for call in waits for p in call.pending(self.started.run_id))
+        return self._pending
+
+    @property
+    def status(self) -> Status:
         if self.ended:
-            self.status = "done" if isinstance(self.ended, ev.Answered) else "cancelled"
-        elif self.pending and (self.halted or not (self.ungated() or self.ready())):
-            self.status = "waiting"
-        else:
-            self.status = self.halted.status if self.halted else "running"
+            return "done" if isinstance(self.ended, ev.Answered) else "cancelled"
+        if self.halted:
+            return "waiting" if self.pending else self.halted.status
+        return "waiting" if not self.ungated() and self.pending and not self.ready() else "running"
 
     def ungated(self) -> CallState | None:
         """The first call that has not been through the gates."""
