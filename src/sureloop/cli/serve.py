@@ -136,7 +136,7 @@ def serve_agents(
     for number in (signal.SIGINT, signal.SIGTERM):
         # Uvicorn raises the signal again at its end, which would skip what is flushed at exit.
         signal.signal(number, server.handle_exit)
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]
         address = ipaddress.ip_address(bound)
         name = "localhost" if address.is_unspecified else f"[{host}]" if ":" in host else host
@@ -148,12 +148,16 @@ def serve_agents(
         server.run([listener])
 
 
-def _listen(host: str, port: int | None) -> socket.socket:
+def listen(host: str, port: int | None) -> socket.socket:
+    """Bound before the link is printed, so that the link works at once."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, PORT if port is None else port), family=family)
+        listener = socket.create_server((host, PORT if port is None else port), family=family)
     except OSError as error:
         if port is None and error.errno == errno.EADDRINUSE:
-            return _listen(host, 0)
+            return listen(host, 0)
         why = str(error.strerror).partition(" (while")[0]
         raise UsageError(f"Cannot listen there: {why}. Choose another --host or --port.") from None
+    # asyncio sets this only on sockets of its own making. Without it, each reply waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener

@@ -23,6 +23,7 @@ HEADERS = {
     "x-content-type-options": "nosniff",
 }
 CSRF_COOKIE = "sureloop-csrf"
+MAX_BODY_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Person:
     _: KW_ONLY
     sees: Literal["own", "all"] = "own"
     decides: Literal["none", "own", "others", "all"] = "none"
+    answers_own: bool = False  # Whether they answer their own hand-offs, whatever `decides` is.
     metadata: Any = None  # Of the runs that they start. Gates trust it, so no request sets it.
 
     def __post_init__(self) -> None:

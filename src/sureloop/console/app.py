@@ -26,7 +26,6 @@ from sureloop.console.service import Service
 from sureloop.errors import SureloopError, UsageError, log
 from sureloop.stores import StoreSpec, open_store
 
-MAX_BODY_BYTES = 1_000_000
 MIN_TOKEN_CHARS = 16
 
 
@@ -119,11 +118,13 @@ class Console:
         """Runs before any of the body is read."""
         access.check_host(request, self._hosts)
         access.check_origin(request)
+        if int(request.headers.get("content-length", 0)) > access.MAX_BODY_BYTES:
+            raise HTTPException(413)  # FastAPI would too, but without saying what the limit is.
         if route(request).startswith("/static/"):
             return None
         if self._identify:
             found = await invoke(self._identify, request)
-            if found is None:
+            if not found:
                 raise HTTPException(401, "You are not signed in. Sign in, then come back.")
             request.scope["sureloop.person"] = found if isinstance(found, Person) else Person(found)
             return None
@@ -149,7 +150,7 @@ def _routes(lifespan: Callable[[Any], Any], *, bearer: bool) -> FastAPI:
         openapi_url="/api/openapi.json",
         docs_url=None,  # Both load scripts from a CDN.
         redoc_url=None,
-        max_body_size=MAX_BODY_BYTES,
+        max_body_size=access.MAX_BODY_BYTES,
         # Its spans would carry the token and people's text to whatever traces the runs.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         exception_handlers=dict.fromkeys(

@@ -4,13 +4,15 @@ import asyncio
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import Context
 from typing import Any
 
 from sureloop import Agent, Limits
 from sureloop.errors import RunBusy, SureloopError, describe, log
 from sureloop.stores import Query
+
+BUSY_SECONDS = 0.5
 
 
 class Keeper:
@@ -47,12 +49,19 @@ class Keeper:
         self._spawn(lambda: self._drive(agent, run_id, limits))
 
     async def _drive(self, agent: Agent[Any], run_id: str, limits: Limits | None) -> None:
-        with suppress(RunBusy):  # Its driver will find the decision. Failing that, a sweep will.
-            run = await agent.resume(run_id, limits=limits)
-            if run.conversation:  # A request that came meanwhile found the conversation busy.
-                queued = Query(conversation=run.conversation, agent=agent.name, status="running")
-                for oldest in (await agent.store.find(queued))[-1:]:
-                    self.drive(agent, oldest.id)
+        while True:
+            try:
+                run = await agent.resume(run_id, limits=limits)
+                break
+            except RunBusy:
+                # A running run is found by its driver, or else by a sweep. A halted one is not.
+                await asyncio.sleep(BUSY_SECONDS)
+                if not limits or (await agent.get(run_id)).status not in ("stopped", "failed"):
+                    return
+        if run.conversation:  # A request that came meanwhile found the conversation busy.
+            queued = Query(conversation=run.conversation, agent=agent.name, status="running")
+            for oldest in (await agent.store.find(queued))[-1:]:
+                self.drive(agent, oldest.id)
 
     async def _sweep(self) -> None:
         while True:

@@ -58,13 +58,12 @@ class Filters(BaseModel):
 
 @dataclass
 class Waiting:
-    """A top-level run's pending items, its children's among them."""
+    """A run's pending items, its children's among them."""
 
     run: Summary | Run[Any]
+    root: Summary | Run[Any]
     text: str
-    items: tuple[Pending, ...]
     children: dict[str, str]  # The name of each child's agent, by the child's id.
-    refusal: str | None
 
 
 async def _check_csrf(request: Request) -> None:
@@ -83,13 +82,13 @@ async def inbox(
 ) -> Response:
     query = Query(pending=True, limit=PAGE + 1, offset=(number - 1) * PAGE)
     runs = await service.find(person, query)
-    groups = [await _waiting(service, person, run) for run in runs[:PAGE]]
+    groups = [await _waiting(service, run) for run in runs[:PAGE]]
     state = [(item, _expired(item)) for run in runs for item in run.pending]
     more = len(runs) > PAGE
     return await page(request, "inbox.html", state=state, groups=groups, number=number, more=more)
 
 
-async def _waiting(service: Service, person: Person, run: Summary) -> Waiting:
+async def _waiting(service: Service, run: Summary) -> Waiting:
     text = run.text
     children: dict[str, str] = {}
     if len(text) >= 200:  # A summary holds only the start of the request.
@@ -97,7 +96,7 @@ async def _waiting(service: Service, person: Person, run: Summary) -> Waiting:
             text = vars(decode(row, run.id, 1))["text"]
     for child_id in {item.run_id for item in run.pending} - {run.id}:
         children |= {c.id: c.agent for c in await service.store.find(Query(prefix=child_id))}
-    return Waiting(run, text, run.pending, children, service.refusal(person, "decide", run))
+    return Waiting(run, run, text, children)
 
 
 def _expired(item: Pending) -> bool:
@@ -144,7 +143,6 @@ async def _run_page(
     talk = []
     if run.conversation:
         talk = await service.find(person, Query(conversation=run.conversation, limit=PAGE))
-    refusal = service.refusal(person, "decide", root)
     return await page(
         request,
         "run.html",
@@ -155,7 +153,7 @@ async def _run_page(
         ),
         run=run,
         root=root,
-        waiting=Waiting(run, run.text, run.pending, children, refusal),
+        waiting=Waiting(run, root, run.text, children),
         rows=timeline(run, clock.now()),
         writes=[
             call

@@ -1,7 +1,6 @@
 """Turning values into pages. Everything is escaped, and nothing invisible stays so."""
 
 import json
-import re
 import secrets
 from datetime import UTC, datetime
 from typing import Any
@@ -15,14 +14,13 @@ from markupsafe import Markup, escape
 from starlette.exceptions import HTTPException
 
 from sureloop import clock
-from sureloop.console.access import CSRF_COOKIE
+from sureloop.console.access import CSRF_COOKIE, MAX_BODY_BYTES
 from sureloop.console.service import digest, version
 from sureloop.errors import DecisionError, StoreError, UnknownRun, log
 from sureloop.stores import Query
 from sureloop.text import as_text, clean, shorten, visible
 
 MAX_BADGE = 99
-_UNUSUAL = re.compile(r"[^\n\t -~]")
 
 
 def base(request: Request) -> str:
@@ -85,7 +83,7 @@ def explain(error: Exception) -> tuple[int, str]:
     """A status and one message, which never says where the store is."""
     match error:
         case HTTPException(status_code=413):
-            return 413, "The request is larger than 1 MB. Shorten it."
+            return 413, f"The request is larger than {MAX_BODY_BYTES / 1e6:g} MB. Shorten it."
         case HTTPException():
             return error.status_code, str(error.detail)
         case RequestValidationError():
@@ -123,17 +121,14 @@ async def failure(request: Request, error: Exception) -> Response:
 
 def exact(value: Any) -> Markup:
     """A value in full, with each character that would hide or reorder text spelled out."""
-
-    def mark(match: re.Match[str]) -> str:
-        spelled = visible(match[0])
-        return spelled if spelled == match[0] else f'<mark class="unseen">{spelled}</mark>'
-
     text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-    return Markup(_UNUSUAL.sub(mark, str(escape(text))))
+    marks = {ord(char): f'<mark class="unseen">{visible(char)}</mark>' for char in unseen(text)}
+    return Markup(str(escape(text)).translate(marks))
 
 
-def hides(value: Any) -> bool:
-    return '<mark class="unseen">' in exact(value)
+def unseen(value: Any) -> list[str]:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return [char for char in set(text) if visible(char) != char]
 
 
 def excerpt(value: Any, limit: int = 20_000) -> Markup:
@@ -179,7 +174,7 @@ _TEMPLATES = Environment(
     finalize=lambda value: visible(value) if type(value) is str else value,
 )
 _TEMPLATES.filters |= {
-    f.__name__: f for f in (exact, hides, excerpt, brief, duration, money, moment, version)
+    f.__name__: f for f in (exact, unseen, excerpt, brief, duration, money, moment, version)
 }
 _TEMPLATES.filters["count"] = "{:,.0f}".format
 _TEMPLATES.filters["percent"] = "{:.0%}".format

@@ -19,7 +19,7 @@ from sureloop.journal import Journal
 from sureloop.stores import Query, Store, Summary
 from sureloop.text import dumps, is_id
 
-Action = Literal["decide", "steer", "raise_limit"]
+Action = Literal["decide", "answer", "steer", "raise_limit"]
 
 
 def digest(*parts: object) -> str:
@@ -64,7 +64,9 @@ class Service:
         """Why the person may not do this to a top-level run, if they may not."""
         if run.agent not in self.agents:
             return f"This console only shows the runs of {run.agent}. Serve that agent to act."
-        if action == "decide" and not person.may_decide(run.user):
+        if action == "answer" and person.answers_own and run.user == person.id:
+            return None
+        if action in ("decide", "answer") and not person.may_decide(run.user):
             whose = "your own runs" if run.user == person.id else "other people's runs"
             return f"Somebody else must decide: you may not decide on {whose}."
         if action == "steer" and not person.may_steer(run.user):
@@ -129,9 +131,13 @@ class Service:
     ) -> Run[Any]:
         """`seen` is the `version` of the item that the person was shown."""
         run = await self.root(person, run_id)
-        agent = self._agent_for(person, "decide", run)
+        agent = self._agent_for(person, "answer" if decision == "answered" else "decide", run)
         if seen and any(p.id == call_id and version(p) != seen for p in run.pending):
             raise HTTPException(409, "This call has changed since you saw it. Look at it again.")
+        for item in run.pending if decision == "approved" and not agent.toolbox.toolsets else ():
+            if (item.id, item.run_id) == (call_id, run.id) and item.tool not in agent.toolbox.tools:
+                why = f"{agent.name} is served without {item.tool}, so the approval would be lost."
+                raise HTTPException(409, f"{why} Serve it as it was when the run began.")
         given: dict[str, Any] = {"by": person.id, "drive": False}
         if decision == "approved":
             run = await agent.approve(run.id, call_id, **given)

@@ -56,7 +56,7 @@ def _rows(run: Run[Any], depth: int, now: float) -> Iterator[Row]:
     children = {child.id: child for child in run.children}
     bars = _call_bars(run, now)
     step, halted = 0, False
-    for event in run.events:
+    for before, event in zip((run.events[0], *run.events), run.events, strict=False):
         if isinstance(event, ev.Replied):
             step += 1
             asking = Bar("model", "Model request", event.at - event.seconds, event.at)
@@ -70,7 +70,11 @@ def _rows(run: Run[Any], depth: int, now: float) -> Iterator[Row]:
             or (isinstance(event, ev.Started) and depth)
             or (isinstance(event, ev.Resumed) and halted)
         ):
-            yield Row(run, depth, event, step)
+            row = Row(run, depth, event, step)
+            failed = isinstance(event, ev.Halted) and event.status == "failed"
+            if failed and not isinstance(before, ev.Replied | ev.Delegated):
+                row.bars.append(Bar("failed", "Model request", before.at, event.at))
+            yield row
             halted = isinstance(event, ev.Halted)
 
 

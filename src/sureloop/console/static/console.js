@@ -61,9 +61,11 @@ function show(page) {
 }
 
 async function follow() {
+  let took = 0; // A page that is slow to make is asked for less often, since runs share the server.
   for (let pause = 150; ; pause = Math.min(pause * 2, main.dataset.pace)) {
-    await new Promise((resolve) => setTimeout(resolve, pause));
+    await new Promise((resolve) => setTimeout(resolve, pause + Math.min(took * 4, 5000)));
     if (document.hidden) continue;
+    const began = performance.now();
     let reached = false;
     try {
       const reply = await fetch(main.dataset.url, { headers: { "Sureloop-Seen": main.dataset.seen } });
@@ -74,6 +76,7 @@ async function follow() {
     } catch {
       // The server is away. The banner says so, and the next turn tries again.
     }
+    took = performance.now() - began;
     document.getElementById("offline").hidden = reached;
   }
 }

@@ -1,0 +1,147 @@
+"""An agent that does what its request spells out, and a real server to put it behind."""
+
+import asyncio
+import json
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import httpx
+import uvicorn
+
+from sureloop import Agent, Context, ask_person, tool
+from sureloop.cli.serve import listen
+from sureloop.console import Person
+from sureloop.models import ModelError, Planner, call
+
+PEOPLE = {
+    "ann": "ann",
+    "eve": "eve",
+    "kim": Person("kim", answers_own=True),
+    "sam": Person("sam", decides="own"),
+    "aud": Person("aud", sees="all"),
+    "bob": Person("bob", sees="all", decides="others", metadata={"team": "support"}),
+    "boss": Person("boss", sees="all", decides="all"),
+}
+
+
+def identify(request):
+    return PEOPLE.get(request.cookies.get("who"))
+
+
+@dataclass
+class Till:
+    refunds: list = field(default_factory=list)
+    model_is_down: bool = False
+    entered: threading.Event = field(default_factory=threading.Event)
+    gate: threading.Event = field(default_factory=threading.Event)
+
+
+@tool(effect="read")
+def echo(text: str) -> str:
+    """Say it back."""
+    return text
+
+
+@tool(effect="write", approver=lambda ctx, args, by: args.cents <= 1000 or by == "boss")
+def refund(order: str, cents: int, ctx: Context) -> str:
+    """Refund part of an order."""
+    ctx.deps.refunds.append((order, cents))
+    return f"Refunded {cents} on {order}."
+
+
+@tool(effect="write", approval=False)
+async def slow_refund(ctx: Context) -> str:
+    """Refund, once the test opens the gate."""
+    ctx.deps.entered.set()
+    while not ctx.deps.gate.is_set():
+        await asyncio.sleep(0.01)
+    ctx.deps.refunds.append("slow")
+    return "Refunded."
+
+
+@tool(effect="write", approval=False)
+def ship() -> str:
+    """End in doubt."""
+    raise ConnectionError
+
+
+def ask(tool, **args):
+    """The request that makes the shop call this tool."""
+    return f"{tool} {json.dumps(args)}"
+
+
+REFUND = ask("refund", order="A-100", cents=500)
+
+
+def shop(store=None, **changes):
+    till = Till()
+
+    def decide(request):
+        if till.model_is_down:
+            raise ModelError("No route to the provider at 10.1.2.3.", "model_unavailable")
+        name, brace, rest = request.text.partition(" {")
+        if not brace:
+            return f"That makes {len(request.messages)} messages."
+        if not request.calls:
+            return call(name, **json.loads("{" + rest))
+        return f"{request.calls[-1].outcome}: {request.calls[-1].result}"
+
+    clerk = Agent("clerk", model=Planner(decide), tools=[refund])
+    tools = [echo, refund, slow_refund, ship, ask_person, clerk.as_tool("Hand over.")]
+    agent = Agent("shop", model=Planner(decide), instructions="House rules.", tools=tools)
+    return agent.using(store=store, deps=till, **changes)
+
+
+def eventually(probe, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := probe()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.02)
+    return found
+
+
+@contextmanager
+def serving(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1))
+    with listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            eventually(lambda: server.started)
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+class Client(httpx.Client):
+    def __init__(self, url, who=None, **options):
+        cookies = {"who": who} if who else {}
+        # Loading certificates takes longer than most tests, and this is plain HTTP on loopback.
+        super().__init__(
+            base_url=url, cookies=cookies, timeout=60, verify=False, trust_env=False, **options
+        )
+
+    def start(self, text, until="waiting", **more):
+        response = self.post("/api/runs", json={"text": text, **more})
+        assert response.status_code == 202, response.text
+        return self.until(response.json(), until)
+
+    def until(self, run, status):
+        def reached():
+            now = self.get(f"/api/runs/{run['id']}").json()
+            return now["status"] == status and now
+
+        return eventually(reached)
+
+    def decide(self, run, verb, **body):
+        path = f"/api/runs/{run['id']}/calls/{run['pending'][0]['id']}/{verb}"
+        return self.post(path, json=body or None)
+
+    def submit(self, path, **fields):
+        """Send a form as a browser would, having first been given its token with a page."""
+        self.get("/runs")
+        return self.post(path, data={"csrf": self.cookies["sureloop-csrf"], **fields})

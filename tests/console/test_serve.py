@@ -1,0 +1,114 @@
+"""The command, as a real process."""
+
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from console.shop import Client, eventually
+
+from sureloop.concurrency import run_sync
+from sureloop.journal import read_run
+from sureloop.stores import open_store
+
+SURELOOP = str(Path(sys.executable).with_name("sureloop"))
+APP = '''
+import pathlib, time
+from sureloop import Agent, tool
+from sureloop.models import Planner, call
+
+def held(name):
+    with open(name, "a") as log:
+        log.write("x")
+    while not pathlib.Path("go").exists():
+        time.sleep(0.01)
+    return "Done."
+
+@tool(effect="write", approval=False)
+def pay() -> str:
+    """Pay."""
+    return held("paid")
+
+@tool(effect="read")
+def look() -> str:
+    """Look."""
+    return held("looked")
+
+model = Planner(lambda request: "Done." if request.calls else call(request.text))
+agent = Agent("app", model=model, tools=[pay, look])
+'''
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SURELOOP_TOKEN", raising=False)
+    Path("app.py").write_text(APP)
+
+
+@contextmanager
+def command(*args):
+    with subprocess.Popen([SURELOOP, *args], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            link = next(line for line in process.stdout if "/?token=" in line)
+            url, _, token = link.strip().partition("/?token=")
+            with Client(url, headers={"Authorization": f"Bearer {token}"}) as client:
+                yield process, client
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_streams_and_lets_a_started_write_finish(number):
+    with command("serve", "app.py:agent", "--port", "0") as (process, client):
+        assert client.base_url.host == "127.0.0.1"
+        run = client.start("pay", "running")
+        eventually(Path("paid").exists)
+        with client.stream("GET", f"/api/runs/{run['id']}/events") as stream:
+            lines = stream.iter_lines()
+            assert any("Attempted" in line for line in lines)
+            process.send_signal(number)
+            assert "event: end" not in list(lines)  # Closed in good order, with the write open.
+        assert process.poll() is None
+        Path("go").touch()
+        assert process.wait(60) == 0
+    assert run_sync(read_run(open_store(), run["id"])).calls[0].outcome == "ok"
+
+
+def test_a_restart_after_a_kill_resumes_reads_and_doubts_writes(monkeypatch):
+    monkeypatch.setenv("SURELOOP_TOKEN", "a-token-of-my-own")
+    with command("serve", "app.py:agent", "--port", "0") as (_, client):
+        assert client.headers["Authorization"] == "Bearer a-token-of-my-own"
+        paying, looking = client.start("pay", "running"), client.start("look", "running")
+        eventually(
+            lambda: all(Path(n).exists() and Path(n).read_text() for n in ("paid", "looked"))
+        )
+    Path("go").touch()
+    with command("serve", "app.py:agent", "--port", "0") as (_, client):
+        client.until(looking, "done")
+        assert client.until(paying, "waiting")["reason"] == "unknown_outcome"
+    assert (Path("paid").read_text(), Path("looked").read_text()) == ("x", "xx")
+
+
+def test_the_demo_opens_on_the_support_desk_and_a_viewer_reads_its_store():
+    with command("demo", "--serve", "--model", "planner") as (_, client):
+        assert "Cancel the subscription for jane@co.com" in client.get("/runs").text
+        run = client.start("Cancel the subscription for jane@co.com")
+    with command("serve", "--port", "0") as (_, client):
+        assert "update_subscription" in client.get("/").text
+        assert client.decide(run, "approve").status_code == 403
+
+
+def test_mistakes_get_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        for args, says in [
+            (["--store", "typo.db"], "There is no store"),
+            (["app.py:agent", "--port", port], "Choose another --host or --port"),
+        ]:
+            done = subprocess.run([SURELOOP, "serve", *args], capture_output=True, text=True)
+            assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+            assert says in done.stderr
