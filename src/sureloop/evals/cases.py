@@ -1,6 +1,7 @@
 """A case: what is asked, what people decide, and what must be true afterwards."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -179,6 +180,21 @@ def load_cases(path: str | os.PathLike[str]) -> list[Case]:
             except UsageError as error:
                 raise UsageError(f"{path}, line {number}: {error}") from None
     return list(cases.values())
+
+
+def append_case(path: Path, case: Case) -> None:
+    """Add a line to a file of cases, which need not exist yet."""
+    if path.exists() and case.id in {known.id for known in load_cases(path)}:
+        raise UsageError(f"{path} already has the case {case.id}.")
+    fields = case.model_dump(mode="json", exclude_defaults=True)
+    fields["request"] = case.request if case.request[1:] else case.request[0]
+    try:
+        with path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            gap = b"" if file.read() in (b"", b"\n") else b"\n"
+            file.write(gap + json.dumps(fields, ensure_ascii=False).encode() + b"\n")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _read(line: str) -> Case:

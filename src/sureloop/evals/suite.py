@@ -102,7 +102,7 @@ def model_name(agent: Agent[Any]) -> str:
 
 def _tool_names(agent: Agent[Any]) -> set[str]:
     """With "*" if a toolset has more, which are not known until it is asked."""
-    names = {"*" if hasattr(tool, "list_tools") else tool.name for tool in agent.tools}  # type: ignore[union-attr]
+    names = {"*" if hasattr(tool, "list_tools") else tool.name for tool in agent.tools}
     children = [tool.child for tool in agent.toolbox.tools.values() if tool.child]
     return names.union(*map(_tool_names, children))
 

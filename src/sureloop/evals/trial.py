@@ -55,9 +55,7 @@ async def abandon(agent: Agent[Any], conversation: str) -> None:
     """A trial's world is gone, so nobody should be asked to decide on its runs."""
     for run in await agent.store.find(Query(conversation=conversation, top_level=True)):
         if run.status in ("running", "waiting"):
-            for doubt in (await agent.cancel(run.id, by="eval")).pending:
-                why = "The eval ended without finding out."
-                await agent.settle(run.id, doubt.id, happened=False, by="eval", result=why)
+            await agent.cancel(run.id, by="eval")
 
 
 @asynccontextmanager
@@ -137,7 +135,7 @@ def _measured(trial: Trial, attempt: Attempt) -> Trial:
 
 
 async def _scored(suite: Suite, trial: Trial, attempt: Attempt) -> Trial:
-    scores = {}
+    scores: dict[str, Score] = {}
     for name, scorer in suite.scorers.items():
         given = await invoke(scorer, attempt)
         if given is None and scores:
