@@ -86,6 +86,7 @@ def one(entry):
         (one({"command": "x", "args": "-v sk-secret"}), "'s', args: .* list"),
         (one({"command": "x", "env": {"K": "${UNSET_HERE}"}}), "env.K: .* UNSET_HERE is not set"),
         (one({"url": "example/sk-secret"}), "must start with http"),
+        (one({"url": "http://x.invalid", "headers": {"K": "a\xa0sk-secret"}}), "'K' is not plain"),
         (one({"type": "sse", "url": "http://example.invalid"}), "streamable HTTP"),
     ],
 )

@@ -37,6 +37,8 @@ async def app(scope, receive, send):
         chosen = Response(status_code=401)
     elif sys.argv[2] == "sessions" and headers.get(b"mcp-method") == b"server/discover":
         chosen = Response(status_code=400)  # As a server of the handshake era does.
+    if b"mcp-session-id" in headers:
+        open("had-a-session", "w").close()
     await chosen(scope, receive, send)
 
 listener = socket.socket(fileno=int(sys.argv[1]))
@@ -89,6 +91,7 @@ async def test_reads_writes_a_restart_a_death_and_a_wrong_key(shop):
         run = await agent.settle(run.id, run.pending[0].id, happened=True, by="bob")
     assert [c.result for c in run.calls] == [{"tea": 3}, "ordered", None, {"tea": 3}]
     assert (shop.folder / "orders").read_text() == "xx"
+    assert (shop.folder / "had-a-session").exists() == (shop.era == "sessions")
 
 
 async def test_nothing_listening_fails_the_run_with_the_cause():

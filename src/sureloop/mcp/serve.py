@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Annotated, Any
@@ -70,6 +71,7 @@ def as_server(
             for task in driving:
                 task.cancel()  # A started write finishes first.
             await asyncio.gather(*driving, return_exceptions=True)
+            sys.stdout.flush()  # What tools printed, while the SDK still keeps it off the wire.
 
     server = MCPServer(agent.name, lifespan=lifespan, log_level="WARNING")
 

@@ -196,6 +196,10 @@ def _transport(
     if isinstance(address, str) and address.lower().startswith(("http://", "https://")):
         if env or cwd:
             raise UsageError(f"{owner}: env and cwd are for a command. A URL takes headers.")
+        headers = {name: value.strip() for name, value in headers.items()}
+        for name, value in headers.items():
+            if not (value.isascii() and value.isprintable()):
+                raise UsageError(f"{owner}: header {name!r} is not plain ASCII. Type it again.")
         return Http(address, headers)
     if headers:
         raise UsageError(f"{owner}: headers are for a URL. A command takes env.")
