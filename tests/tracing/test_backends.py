@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -191,6 +192,30 @@ def test_an_experiment_gives_up_on_a_hanging_backend(backend):
     backend.awake.clear()
     with pytest.raises(SureloopError, match="after 3 s"):
         send_experiment("v1", [Row("a", {"right": 1})], timeout=3)
+
+
+SUITE = """
+from sureloop import Agent
+from sureloop.evals import Case, Suite
+from sureloop.models import Planner
+
+agent = Agent("a", model=Planner(lambda request: "said-answer"))
+suite = Suite("greetings", agent, [Case("said-request")])
+"""
+
+
+def test_the_command_line_sends_traces_and_experiments(backend, tmp_path):
+    (tmp_path / "app.py").write_text(SUITE)
+
+    def sureloop(*words):
+        command = [Path(sys.executable).with_name("sureloop"), *words, "--trace", "braintrust"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+
+    sureloop("eval", "app.py:suite")
+    assert any("task_success" in row.get("scores", ()) for row in backend.rows())
+    assert b"said-" not in b"".join(backend.bodies())
+    sureloop("run", "app.py", "said-request", "--trace-content")
+    assert backend.named("invoke_agent a")[0].about["braintrust.output_json"] == '"said-answer"'
 
 
 def test_mistakes_are_named_before_anything_is_sent(backend):

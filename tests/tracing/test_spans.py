@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import random
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -12,7 +14,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from sureloop import Agent, Context, Handoff, Limits, NotFound, Unavailable, ask_person, tool
 from sureloop.errors import ModelError
-from sureloop.models import call
+from sureloop.models import Planner, call
 from sureloop.testing import Scripted
 from sureloop.testing.provider import StandIn
 from sureloop.tracing import OTLP, Braintrust
@@ -198,6 +200,18 @@ async def test_a_queue_and_an_inbox_need_no_tracer_of_their_own(backend, tracer)
     assert {"    wait approval", "    execute_tool send"} <= set(backend.tree())
 
 
+@pytest.mark.parametrize("traced", [False, True])
+async def test_a_run_cancelled_under_its_driver_is_exported_once(backend, tracer, traced):
+    @tool(effect="read")
+    async def stuck(ctx: Context) -> None:
+        await (a if traced else a.using(on_event=None)).cancel(ctx.run_id, by="bob")
+        await asyncio.Event().wait()
+
+    a = agent(tracer, call("stuck"), tools=[stuck])
+    assert (await a.run("Go")).status == "cancelled" and tracer.flush(60)
+    assert backend.tree()[-1] == "    execute_tool stuck !interrupted"
+
+
 async def test_a_run_that_is_not_sampled_stays_so(backend, tracer, monkeypatch):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
     unsampled = OTLP()
@@ -206,6 +220,47 @@ async def test_a_run_that_is_not_sampled_stays_so(backend, tracer, monkeypatch):
     monkeypatch.delenv("OTEL_TRACES_SAMPLER")
     await a.using(on_event=tracer).approve(run.id, run.pending[0].id, by="bob")
     assert unsampled.flush(60) and tracer.flush(60) and backend.requests == []
+
+
+@pytest.mark.parametrize("seed", range(25))
+async def test_any_run_that_ends_is_one_whole_tree(backend, tracer, caplog, seed):
+    dice = random.Random(seed)
+
+    @tool(effect="write", repeatable=True, approval=lambda ctx, args: args.n < 0.5)
+    async def risky(n: float) -> None:
+        if error := dice.choice([None, OSError, NotFound, Handoff]):
+            raise error
+
+    def decide(request):
+        calls = [call("risky", n=dice.random()), call("child", request=str(dice.random()))]
+        calls += [call("nope"), call("ask_person", question="?"), call("risky", n=dice.random())]
+        if dice.random() < 0.1:
+            raise ModelError("down")
+        return dice.choice(["Done", "", *(dice.sample(calls, n) for n in (1, 2, 3))])
+
+    child = Agent("child", model=Planner(decide), tools=[risky, ask_person], limits=Limits(steps=3))
+    a = child.using(name="a", tools=[*child.tools, child.as_tool("Helps")], on_event=tracer)
+    run = await a.run("Go")
+    for _ in range(12):
+        item = dice.choice(run.pending or [None])
+        if not item or run.status == "running":
+            run = await a.resume(run.id, limits=Limits(steps=run.steps + 2))
+            continue
+        verbs = {
+            "approval": dice.choice([a.approve, a.reject]),
+            "unknown_outcome": partial(a.settle, happened=dice.random() < 0.5),
+            "handoff": partial(a.answer, text="So"),
+        }
+        run = await verbs[item.kind](run.id, item.id, by="bob", drive=dice.random() < 0.7)
+    run = await a.cancel(run.id, by="bob")
+    assert tracer.flush(60) and "on_event raised" not in caplog.text
+    lines = [line.strip() for line in backend.tree()]
+    runs = [run, *run.children]
+    assert sum(line.startswith("chat") and "!" not in line for line in lines) == sum(
+        r.steps for r in runs
+    )
+    attempts = [span for span in backend.spans() if "sureloop.attempt" in span.about]
+    assert len(attempts) == sum(c.attempts for r in runs for c in r.calls)
 
 
 KILLED = """

@@ -18,7 +18,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from sureloop.errors import SureloopError, UsageError
-from sureloop.events import Attempted, Event, Started
+from sureloop.events import Attempted, Cancelled, Event, Started
 from sureloop.observers import Observer
 from sureloop.state import State
 from sureloop.tracing.attributes import for_otlp
@@ -55,6 +55,7 @@ class Tracer(Observer):
         self._source, self._content = exporter, content
         self._exporters: dict[int, SpanExporter] = {}  # By process.
         self._runs: WeakKeyDictionary[State, _Followed] = WeakKeyDictionary()
+        self._cancelled: deque[int] = deque(maxlen=10_000)
         self._outbox = Outbox(self._send)
 
     def flush(self, seconds: float = EXIT_SECONDS) -> bool:
@@ -81,18 +82,31 @@ class Tracer(Observer):
             run = self._runs[state] = _follow(state.started)
             for earlier in state.events[: event.seq - 1]:
                 run.walk.feed(earlier)
-        walk = run.walk
-        for new in state.events[len(walk.state.events) : event.seq]:
-            run.passed[new.seq] = walk.feed(new)
-        if (spans := run.passed.pop(event.seq, None)) and run.sampled:
-            self._outbox.put(spans)
+        self._export(run, event, state)
         if event.elapsed is not None:
+            walk = run.walk
             # A driver has a task of its own, so this needs no undoing. Its tools inherit it.
             span_id = (
                 walk.id_of("tool", event) if isinstance(event, Attempted) else walk.run_span_id
             )
             current = SpanContext(walk.trace, span_id, False, _FLAGS[run.sampled])
             context.attach(trace.set_span_in_context(trace.NonRecordingSpan(current)))
+
+    def release(self, state: State) -> None:
+        # Whoever cancelled may have no tracer, and then the run would never get its own span.
+        if isinstance(state.ended, Cancelled) and (run := self._runs.get(state)):
+            self._export(run, state.ended, state)
+
+    def _export(self, run: _Followed, event: Event, state: State) -> None:
+        for new in state.events[len(run.walk.state.events) : event.seq]:
+            run.passed[new.seq] = run.walk.feed(new)
+        if not ((spans := run.passed.pop(event.seq, None)) and run.sampled):
+            return
+        if isinstance(event, Cancelled):
+            if spans[-1].id in self._cancelled:  # Its driver and its canceller are both here.
+                return
+            self._cancelled.append(spans[-1].id)
+        self._outbox.put(spans)
 
     def _attributes(self, span: Span) -> dict[str, Any]:
         return for_otlp(span, self._content)
