@@ -59,7 +59,7 @@ class Journal:
             try:
                 event = ev.decode(row, self.run_id, seq)
                 self.state.apply(event)
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, LookupError, TypeError, AttributeError):
                 raise StoreError(
                     f"Event {seq} of run {self.run_id} in {self.store.place} is damaged. "
                     "Restore the store from a backup."

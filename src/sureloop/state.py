@@ -72,6 +72,8 @@ class State:
         self._repeats: dict[object, int] = {}
         for event in events:
             self.apply(event)
+        for call_id in self._former_calls.keys() - self.calls.keys():
+            self._former_calls[call_id].close("cancelled", None)  # Its reply was never committed.
         self._former_calls = {}
 
     def apply(self, event: ev.Event) -> list[CallState]:

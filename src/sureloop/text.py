@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
@@ -28,8 +29,14 @@ def dumps(value: Any) -> bytes:
     try:
         return to_json(value, inf_nan_mode="null")
     except (PydanticSerializationError, UnicodeError):
-        text = json.dumps(value, ensure_ascii=False, default=to_jsonable_python)
+        text = json.dumps(value, ensure_ascii=False, default=_plain)
         return text.encode(errors="replace")
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return to_jsonable_python(value)
 
 
 def as_text(value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from sureloop.events import Pending, Status
 from sureloop.models.base import Usage
-from sureloop.text import dumps
+from sureloop.text import dumps, is_id
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,9 @@ class Query:
 
     def sql(self, placeholder: Callable[[int], str]) -> tuple[str, list[Any]]:
         """The clauses after `FROM runs`, and their parameters, numbered from 1."""
+        names = (self.agent, self.user, self.status, self.conversation, self.prefix)
+        if not all(name is None or is_id(name) for name in names):
+            return "WHERE FALSE", []
         tests = {
             "agent =": self.agent,
             "user_id =": self.user,

@@ -53,6 +53,7 @@ INSERT INTO events SELECT (n << 32) + :seq, :row FROM runs WHERE id = :run
 _RANGE = "events.id > (n << 32) + ? AND events.id < (n + 1) << 32"
 
 _NOT_A_STORE = "it is not a Sureloop store. Choose another path."
+_REMOVED = "it was removed while in use. Restart the program to begin a new one."
 _MENDS = {
     sqlite3.SQLITE_BUSY: f"another program has kept it locked for {LOCKED_SECONDS} s. Close that.",
     sqlite3.SQLITE_FULL: "the disk is full. Free some space, then resume.",
@@ -169,6 +170,9 @@ class SQLiteStore(Store):
     def _connect(self) -> sqlite3.Connection:
         if self.place != MEMORY:
             _create_private(Path(self.place))
+            self._file = os.stat(self.place)
+            if self._file.st_size == 1:  # SQLite would take this for an empty database.
+                raise self._unusable(_NOT_A_STORE)
         db = sqlite3.connect(self.place, timeout=0, isolation_level=None, check_same_thread=False)
         try:
             new = self._is_new(db)  # First of all, so that somebody else's file is left untouched.
@@ -214,16 +218,24 @@ class SQLiteStore(Store):
                 self._syncing = bool(waiting)
             if not waiting:
                 return
-            try:
-                # SQLite syncs whatever it moves out of the log, and only then removes the log.
-                with contextlib.suppress(FileNotFoundError), open(self.place + "-wal", "rb") as log:
-                    os.fsync(log)
-            except OSError:
-                for future in waiting:
-                    future.set_exception(self._unusable(_MENDS[sqlite3.SQLITE_IOERR]))
-            else:
-                for future in waiting:
+            fault = self._sync_log()
+            for future in waiting:
+                if fault:
+                    future.set_exception(self._unusable(fault))
+                else:
                     future.set_result(None)
+
+    def _sync_log(self) -> str | None:
+        """Sync every commit so far, or say why that cannot be done."""
+        try:
+            # SQLite syncs whatever it moves out of the log, and only then removes the log.
+            with contextlib.suppress(FileNotFoundError), open(self.place + "-wal", "rb", 0) as log:
+                os.fsync(log)
+            return None if os.path.samestat(self._file, os.stat(self.place)) else _REMOVED
+        except FileNotFoundError:
+            return _REMOVED
+        except OSError:
+            return _MENDS[sqlite3.SQLITE_IOERR]
 
     def _before_fork(self) -> None:
         # A child that inherited the connection would believe that it holds the parent's locks.

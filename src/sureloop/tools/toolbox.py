@@ -1,5 +1,6 @@
 """The allow-list: which tools a run may use."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -39,9 +40,8 @@ class Toolbox:
         if allowed is None and not self.toolsets:
             return self
         tools = list(self.tools.values())
-        for toolset in self.toolsets:
+        for offered in await asyncio.gather(*(each.list_tools() for each in self.toolsets)):
             # Somebody else's tool that appeared or changed since the run began is not trusted.
-            offered = await toolset.list_tools()
             tools += [t for t in offered if state.tools is None or _record(t) in state.tools]
         return Toolbox(tool for tool in tools if allowed is None or tool.name in allowed)
 
