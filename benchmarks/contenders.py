@@ -159,7 +159,7 @@ async def langgraph(url, stack, checkpointer=None):
 
     model = ChatOpenAI(model=MODEL, base_url=url, api_key="none", use_responses_api=False)
     graph = create_agent(model, TOOLS, system_prompt=INSTRUCTIONS, checkpointer=checkpointer)
-    threads = itertools.count()
+    threads = map(str, itertools.count())
 
     async def run(text):
         config = {"recursion_limit": 2 * MAX_STEPS, "configurable": {"thread_id": next(threads)}}
