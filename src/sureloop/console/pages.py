@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from fastapi import APIRouter, Depends, Form, Request, Response
 from fastapi import Query as Parameter
 from fastapi.responses import RedirectResponse
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 from starlette.exceptions import HTTPException
 
 from sureloop import Pending, Run, clock
@@ -26,7 +26,7 @@ REFUSED = (HTTPException, DecisionError, UsageError)
 _Blank = BeforeValidator(lambda value: value or None)  # A form sends its empty fields too.
 _Page = Annotated[int, Field(ge=1, le=10**7)]
 Number = Annotated[_Page, Parameter(alias="page")]
-_Typed = Annotated[str, BeforeValidator(lambda text: str(text).replace("\r\n", "\n")), Form()]
+_Typed = Annotated[str, AfterValidator(lambda text: text.replace("\r\n", "\n")), Form()]
 _Field = Annotated[str, Form()]
 
 
