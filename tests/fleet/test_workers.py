@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from fleet import shop
-from stores.support import python, until
+from stores.support import ROOT, python, until
 from temporalio.client import Client, WorkflowExecutionStatus
 
 from sureloop import Limits
@@ -196,6 +196,31 @@ async def test_a_run_submitted_while_temporal_is_away_is_still_driven(site, capl
     assert refused.returncode == 2 and len(refused.stderr.splitlines()) == 1
     site.worker()
     await site.reaches(run, "done")
+
+
+def test_an_unknown_namespace_is_one_message(site, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", "typo")
+    refused = subprocess.run(site.command("worker", SHOP), capture_output=True, text=True)
+    assert refused.returncode == 2 and len(refused.stderr.splitlines()) == 1
+    assert "typo" in refused.stderr
+
+
+def test_every_guarantee_holds_while_workers_and_the_database_fail():
+    small = [
+        "--runs",
+        "40",
+        "--rate",
+        "3",
+        "--lease",
+        "3",
+        "--calm-seconds",
+        "1.5",
+        "--patience",
+        "240",
+    ]
+    command = [ROOT / "scripts/with-services", sys.executable, ROOT / "benchmarks/fleet.py", *small]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "'crash'" in done.stdout, done.stdout + done.stderr
 
 
 def test_the_command_line_submits_decides_and_waits(site):

@@ -3,10 +3,10 @@
 import asyncio
 import functools
 from collections.abc import Callable
-from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
@@ -68,15 +68,22 @@ class Fleet:
         for agent in agents:
             await agent.store.find(Query(limit=1))
         client = await self._connect()
-        workers = [self._worker(client, agent, at_once) for agent in agents]
-        relays = [Relay(agent, functools.partial(self._start, agent)) for agent in agents]
-        async with AsyncExitStack() as stack:
-            for worker in workers:
-                await stack.enter_async_context(worker)
+        try:
+            request = DescribeNamespaceRequest(namespace=client.namespace)
+            await client.workflow_service.describe_namespace(request, retry=True)
+        except RPCError as error:
+            raise SureloopError(
+                f"Temporal refuses this worker: {error.message} Check TEMPORAL_NAMESPACE."
+            ) from None
+
+        async def serve(agent: Agent[Any]) -> None:
+            async with self._worker(client, agent, at_once):
+                await Relay(agent, functools.partial(self._start, agent)).serve()
+
+        async with asyncio.TaskGroup() as group:
+            for agent in agents:
+                group.create_task(serve(agent))
             ready()
-            async with asyncio.TaskGroup() as group:
-                for relay in relays:
-                    group.create_task(relay.serve())
 
     submit_sync = sync_twin(submit)
     wait_sync = sync_twin(wait)
@@ -89,12 +96,14 @@ class Fleet:
             activities=[Drive(agent).drive],
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_cached_workflows=0,  # So no workflow waits for a worker that has died.
+            # More would only queue at a busy server, time out there and be done again.
+            max_concurrent_workflow_tasks=8,
             max_concurrent_activities=at_once,
             max_heartbeat_throttle_interval=timedelta(seconds=_silence(agent) / 4),
         )
 
-    async def _start(self, agent: Agent[Any], run_id: str) -> bool:
-        """Open the run's workflow. False if it is open already."""
+    async def _start(self, agent: Agent[Any], run_id: str, wake: bool = False) -> None:
+        """Open the run's workflow, unless it is open. With `wake`, it looks at the run again."""
         client, queue = await self._connect(), f"{self.queue}/{agent.name}"
         try:
             await client.start_workflow(
@@ -102,13 +111,13 @@ class Fleet:
                 args=[run_id, _silence(agent)],
                 id=f"{queue}/{run_id}",
                 task_queue=queue,
+                start_signal="wake" if wake else None,
                 rpc_timeout=timedelta(seconds=CALL_SECONDS),
             )
         except WorkflowAlreadyStartedError:
-            return False
+            pass
         except RPCError as error:
             raise SureloopError(f"Temporal took no workflow: {error.message}") from None
-        return True
 
     async def _connect(self) -> Client:
         if self._client is None:

@@ -18,7 +18,7 @@ from sureloop.temporal.workflow import model_is_away
 POLL_SECONDS = 0.5
 SWEEP_SECONDS = 10
 REMIND_SECONDS = 60  # In case Temporal has lost a workflow, or somebody has ended one.
-STARTED_AT_ONCE = 32
+STARTED_AT_ONCE = 16
 FAILURES_SEEN = 1000  # The newest failed runs are searched for a model that was away,
 FAILURE_SECONDS = 3600  # and an older failure than this is left for a person.
 
@@ -26,13 +26,12 @@ FAILURE_SECONDS = 3600  # and an older failure than this is left for a person.
 @dataclass
 class _Told:
     updated: float  # The state of the run that Temporal was told of.
-    untouched: bool  # It has never been driven.
+    wake: bool  # An open workflow may be older than that state.
     again: float = 0
-    pause: float = POLL_SECONDS / 2
 
 
 class Relay:
-    def __init__(self, agent: Agent[Any], start: Callable[[str], Awaitable[bool]]) -> None:
+    def __init__(self, agent: Agent[Any], start: Callable[[str, bool], Awaitable[None]]) -> None:
         self._agent, self._start = agent, start
         self._told: dict[str, _Told] = {}
         self._swept = -float("inf")
@@ -62,7 +61,7 @@ class Relay:
     async def _look(self) -> None:
         agent = self._agent
         due = await agent.store.find(Query(agent=agent.name, due=clock.now(), top_level=True))
-        wanted = {run.id: _Told(run.updated, run.seq == 1) for run in reversed(due)}
+        wanted = {run.id: _Told(run.updated, run.seq > 1) for run in reversed(due)}
         if time.monotonic() > self._swept + SWEEP_SECONDS:
             self._swept = time.monotonic()
             self._strays = [run_id for run_id in await self._find_strays() if run_id not in wanted]
@@ -77,10 +76,8 @@ class Relay:
 
         async def tell() -> None:
             for run_id, told in todo:
-                # A workflow that is open may be closing, too late to have seen a decision.
-                seen = await self._start(run_id) or told.untouched
-                told.pause = REMIND_SECONDS if seen else min(told.pause * 2, REMIND_SECONDS)
-                told.again = time.monotonic() + told.pause
+                await self._start(run_id, told.wake)
+                told.wake, told.again = False, time.monotonic() + REMIND_SECONDS
 
         tellers = (tell() for _ in range(STARTED_AT_ONCE))
         for error in await asyncio.gather(*tellers, return_exceptions=True):

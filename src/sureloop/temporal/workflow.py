@@ -20,15 +20,25 @@ BACKOFF = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_interval=ti
 
 @workflow.defn(name="sureloop.run", sandboxed=False)
 class RunWorkflow:
+    def __init__(self) -> None:
+        self._due = True
+
+    @workflow.signal
+    def wake(self) -> None:
+        """The run has changed, perhaps too late for the activity to have seen it."""
+        self._due = True
+
     @workflow.run
     async def run(self, run_id: str, silence: float) -> None:
-        await workflow.execute_activity(
-            "sureloop.drive",
-            run_id,
-            start_to_close_timeout=timedelta(days=365),  # The run has limits of its own.
-            heartbeat_timeout=timedelta(seconds=silence),
-            retry_policy=BACKOFF,
-        )
+        while self._due:
+            self._due = False
+            await workflow.execute_activity(
+                "sureloop.drive",
+                run_id,
+                start_to_close_timeout=timedelta(days=365),  # The run has limits of its own.
+                heartbeat_timeout=timedelta(seconds=silence),
+                retry_policy=BACKOFF,
+            )
 
 
 def model_is_away(run: Run[Any] | Summary) -> bool:
