@@ -113,8 +113,10 @@ class Agent(Parts[OutputT]):
                     log.warning("run=%s was not recovered: %s", run_id, error)
             return None
 
-        runs = await asyncio.gather(*map(recovered, await self.due()))
-        return [run for run in runs if run]
+        due = await self.due()
+        async with asyncio.TaskGroup() as group:  # If cancelled, it waits for each started write.
+            tasks = [group.create_task(recovered(run_id)) for run_id in due]
+        return [run for task in tasks if (run := task.result())]
 
     async def due(self) -> list[str]:
         """The ids of the runs that are running or have an expired approval, oldest first."""

@@ -32,7 +32,7 @@ class Limits(BaseModel):
 
     if not TYPE_CHECKING:  # Type checkers should see the fields as the parameters.
 
-        def __init__(self, **limits: Any) -> None:
+        def __init__(self, /, **limits: Any) -> None:
             try:
                 super().__init__(**limits)
             except ValidationError as error:

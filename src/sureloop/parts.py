@@ -65,13 +65,13 @@ class Parts(Generic[OutputT]):
             on_event=on_event,
         )
 
-    def using(self, **changes: Any) -> Self:
+    def using(self, /, **changes: Any) -> Self:
         """A cheap copy with other parts, for one request or one test."""
         other = copy.copy(self)
         other._set(**changes)
         return other
 
-    def _set(self, **parts: Any) -> None:
+    def _set(self, /, **parts: Any) -> None:
         for name, value in parts.items():
             match name:
                 case "name":
