@@ -103,8 +103,9 @@ def eventually(probe, seconds=60):
 
 
 @contextmanager
-def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1))
+def serving(app, **options):
+    config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1, **options)
+    server = uvicorn.Server(config)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

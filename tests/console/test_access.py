@@ -1,7 +1,8 @@
+import asyncio
 import contextvars
 import re
 from contextlib import asynccontextmanager
-from threading import Timer
+from threading import Event, Timer
 
 import pytest
 from console.shop import REFUND, Client, ask, eventually, identify, serving, shop
@@ -9,6 +10,7 @@ from fastapi import FastAPI, HTTPException
 
 from sureloop import UsageError
 from sureloop.console import Console, Person
+from sureloop.models import Planner, call
 
 PAGES = ["/", "/runs", "/evals", "/patterns", "/api/runs", "/api/openapi.json"]
 
@@ -102,6 +104,16 @@ def test_every_response_has_the_policy_and_every_link_the_prefix(as_):
         for link in re.findall(r'(?:href|src|action|data-url)="([^"#]+)', response.text):
             assert link.startswith("/ops/agents/")
     assert boss.get("/api/openapi.json").json()["servers"] == [{"url": "/ops/agents"}]
+
+
+def test_a_proxy_that_strips_a_prefix_is_served(agent):
+    console = Console(agent)
+    with serving(console, root_path="/ops") as url, Client(url) as client:
+        response = client.get(f"/?token={console.token}")
+        assert response.headers["location"] == "/ops/"
+        assert "Path=/ops;" in response.headers["set-cookie"]
+        assert client.get("/static/console.css").status_code == 200
+        assert "token" in client.get("/api/runs").json()["detail"]
 
 
 def test_anothers_run_looks_like_none_at_all(as_, agent):
@@ -251,6 +263,23 @@ def test_the_applications_lifespan_outlasts_a_started_write(agent):
         assert agent.deps.entered.wait(60)
         Timer(0.5, agent.deps.gate.set).start()  # By when the server is shutting down.
     assert at_exit == ["slow"]
+
+
+def test_a_shutdown_waits_for_the_write_of_a_recovered_run(agent):
+    thinking = Event()
+
+    async def decide(request):
+        if request.text == "think":  # This run stops at once, and the other must still be awaited.
+            thinking.set()
+            await asyncio.sleep(600)
+        return call("slow_refund")
+
+    agent = agent.using(model=Planner(decide, timeout=600))
+    write, _ = (agent.run_sync(text, drive=False) for text in ("write", "think"))
+    with serving(Console(agent)):
+        assert agent.deps.entered.wait(60) and thinking.wait(60)
+        Timer(1, agent.deps.gate.set).start()
+    assert agent.get_sync(write.id).calls[0].outcome == "ok"
 
 
 def test_a_plain_mount_still_drives_and_keeps_requests_out_of_runs(agent):

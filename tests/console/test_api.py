@@ -168,7 +168,8 @@ def test_only_a_supervisor_raises_a_limit(as_, agent):
     run = agent.run_sync(ask("echo", text="hi"), user="sam", limits=Limits(steps=1, seconds=99))
     path, body = f"/api/runs/{run.id}/resume", {"limits": {"steps": 2}}
     assert as_("sam").post(path, json=body).status_code == 403
-    assert as_("bob").post(path, json={"limits": {"steps": 0}}).status_code == 422
+    for bad in ({"steps": 0}, {"self": 1}):
+        assert as_("bob").post(path, json={"limits": bad}).status_code == 422
     assert as_("bob").post(path, json=body).status_code == 202
     assert as_("sam").until({"id": run.id}, "done")["limits"]["seconds"] == 99
 

@@ -1,5 +1,5 @@
 import pytest
-from console.shop import REFUND, ask, serving
+from console.shop import REFUND, ask, eventually, serving
 from playwright.sync_api import expect
 
 from sureloop.console import Console
@@ -159,6 +159,18 @@ def test_a_new_item_spares_what_is_typed_and_takes_no_click_meant_for_another(ta
     assert page.evaluate("takesClicks") == [False, False]
     page.keyboard.type("ght")
     expect(page.get_by_label("Reason for rejecting").last).to_have_value("Half a thought")
+
+
+def test_forms_work_without_javascript(chromium, agent):
+    agent.run_sync(REFUND)
+    console = Console(agent)
+    with serving(console) as url, chromium.new_context(java_script_enabled=False) as context:
+        page = context.new_page()
+        page.goto(url)
+        page.get_by_label("Token").fill(console.token)
+        page.keyboard.press("Enter")
+        button(page, "Approve").click()
+        assert eventually(lambda: agent.deps.refunds) == [("A-100", 500)]
 
 
 def test_no_page_is_wider_than_a_phone(tab, agent, url):
