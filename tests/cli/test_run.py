@@ -1,10 +1,15 @@
 import json
+import re
 import stat
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
+import typer
 
 from sureloop import Agent
-from sureloop.cli import COMMANDS
+from sureloop.cli import COMMANDS, register
 from sureloop.models import Planner
 from sureloop.testing import StandIn, call
 
@@ -172,3 +177,36 @@ def test_help_lists_every_command(sh):
     for entry in (entry for entries in COMMANDS.values() for entry in entries):
         assert f"  {entry.partition(':')[2].rstrip('_')} " in text
     assert sh("--version").stdout.startswith("sureloop 0.")
+
+
+def test_the_reference_covers_every_command_and_option():
+    page = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    app = typer.Typer()
+    register(app, None)
+    commands = list(typer.main.get_command(app).commands.items())
+    for name, command in commands:
+        assert f"`{name}" in page or name == "eval run"
+        commands += [(f"{name} {n}", c) for n, c in getattr(command, "commands", {}).items()]
+        for option in (o for param in command.params for o in param.opts if o.startswith("--")):
+            assert re.search(rf"{option}[` ]", page), f"{name} {option}"
+
+
+def test_a_traced_run_stays_traced_in_the_printed_command(sh):
+    bodies = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self):
+            bodies.append(self.rfile.read(int(self.headers["content-length"])))
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Collector) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        sh.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
+        script = sh.script(("pay", {"to": "secret"}))
+        printed = sh("run", "desk.py", script, "--trace", "otlp", code=3).stdout
+        first = len(bodies)
+        sh.paste(printed, "approve")
+        server.shutdown()
+    assert 0 < first < len(bodies)
+    assert b"secret" not in b"".join(bodies)

@@ -75,7 +75,7 @@ def _root(
     """LLM agents that take real actions: validated, approved, crash-safe, never twice."""
 
 
-def _register(wanted: str | None) -> None:
+def register(app: typer.Typer, wanted: str | None) -> None:
     """Add the command that was asked for, or else all: building one takes milliseconds."""
     known = [entry for entries in COMMANDS.values() for entry in entries]
     for entry in [entry for entry in known if _name(entry) == wanted] or known:
@@ -95,8 +95,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         read_env()
-        _register(sys.argv[1] if sys.argv[1:] else None)
+        register(app, sys.argv[1] if sys.argv[1:] else None)
         app(prog_name="sureloop")
-    except SureloopError as error:
+    except (SureloopError, OSError) as error:  # Redirected output may fill a disk.
         say_error(error)
         sys.exit(Exit.USAGE)
+    except KeyboardInterrupt:
+        sys.exit(Exit.INTERRUPTED)

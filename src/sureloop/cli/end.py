@@ -7,7 +7,7 @@ from typer import Option
 
 from sureloop import Agent, UsageError
 from sureloop.cli import options as o
-from sureloop.cli.agents import existing_store
+from sureloop.cli.agents import existing_store, traced
 from sureloop.cli.output import can_ask, choose, note, one_line, say, say_json
 from sureloop.cli.reopen import Found, look_up
 from sureloop.cli.standing import run_json, say_standing
@@ -15,11 +15,17 @@ from sureloop.models import Planner
 
 
 def cancel(
-    run: o.RunArg, by: o.ByOpt = None, store: o.StoreOpt = None, as_json: o.JsonOpt = False
+    run: o.RunArg,
+    by: o.ByOpt = None,
+    store: o.StoreOpt = None,
+    as_json: o.JsonOpt = False,
+    trace: o.TraceOpt = None,
+    trace_content: o.TraceContentOpt = False,
 ) -> None:
     """End a run. A write that has started finishes."""
     found = look_up(existing_store(store), run)
-    result = _namesake(found).cancel_sync(found.run.id, by=o.login() if by is None else by)
+    agent = traced(_namesake(found), trace, trace_content)
+    result = agent.cancel_sync(found.run.id, by=o.login() if by is None else by)
     if result.status == "done":
         raise UsageError(f"Run {result.id} is already done, so there is nothing to cancel.")
     if as_json:

@@ -1,5 +1,6 @@
 """`new`: a small project that works as it is."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 from typer import Argument
 
 from sureloop.cli.output import say
+from sureloop.cli.standing import program
 from sureloop.errors import UsageError
 
 _HIDDEN = ("env.example", "gitignore")  # Kept without their dot, so that every build ships them.
@@ -30,10 +32,13 @@ def new(
             (folder / file).write_text(text.replace("__NAME__", name[:60]), encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write {folder}: {error.strerror}. Choose another name.") from None
-    say("Wrote ", (str(folder), "bold"), f": {', '.join(files)}\n\nIt runs with no key. Try:")
+    say(
+        "Wrote ", (str(folder), "bold"), ": an agent, its tests and its evals. Try it, with no key:"
+    )
+    sureloop = shlex.quote(os.path.abspath(typed) if os.sep in (typed := program()) else typed)
     for command in (
         f"cd {shlex.quote(str(folder))}",
-        "sureloop run agent.py 'Refund $5 on A-100'",
-        "sureloop eval evals.py",
+        f"{sureloop} run agent.py 'Refund $5 on A-100'",
+        f"{sureloop} eval evals.py",
     ):
         say((f"  {command}", "cyan"))

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import select
 import sys
 import termios
 from collections.abc import Iterable, Sequence
@@ -115,9 +116,12 @@ def can_ask() -> bool:
 def ask(prompt: str) -> str | None:
     """Read a line at the terminal, or None at Ctrl-D."""
     # A stray "y" must not answer a question that had not yet been shown.
-    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    ended = False
+    while not ended and select.select([0], [], [], 0)[0]:
+        ended = not os.read(0, 4096)
+    termios.tcflush(0, termios.TCIFLUSH)
     say(prompt, file=sys.stderr, end="")
-    if line := sys.stdin.buffer.readline():
+    if not ended and (line := sys.stdin.buffer.readline()):
         return line.decode(sys.stdin.encoding, errors="replace").strip()
     note()
     return None

@@ -34,7 +34,7 @@ class Progress(Observer):
         match event:
             case ev.TextDelta():
                 self._text.append(event.text)
-            case ev.TextDiscarded():
+            case ev.TextDiscarded() | ev.Answered():
                 self._text = []
             case ev.Attempted() if not state.calls[event.call].child:
                 self._active = self._active | {event.call: event}  # Another thread draws it.

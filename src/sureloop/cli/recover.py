@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shlex
+import signal
 import sys
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -15,7 +16,7 @@ from sureloop import Agent, Run, RunBusy, SureloopError, UnknownRun, UsageError,
 from sureloop.agent import RECOVERED_AT_ONCE
 from sureloop.cli import options as o
 from sureloop.cli.agents import ORIGIN_KEYS, existing_store, is_missing, load_agent
-from sureloop.cli.output import say, say_error, say_json
+from sureloop.cli.output import note, say, say_error, say_json
 from sureloop.cli.reopen import agent_for, look_up
 from sureloop.cli.standing import Commands, exit_code, run_json, say_standing
 from sureloop.concurrency import run_sync
@@ -55,6 +56,7 @@ def recover(
     groups = [] if is_missing(opened) else _due(opened, named.name if named else None, problems)
     folders = [group.origin["folder"] for group in groups if "folder" in group.origin]
     home = os.getcwd() if os.getcwd() in folders else next(iter(folders), "")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that started writes finish.
     for group in groups:
         try:
             if not spec:
@@ -64,6 +66,9 @@ def recover(
                 runs += run_sync(_resume(agent, group.ids, problems))
         except SureloopError as error:
             problems.append(f"Could not resume {group}. {error}")
+        except KeyboardInterrupt:
+            note("\nInterrupted. Nothing is lost: the same command goes on.")
+            raise
     if as_json:
         say_json([run_json(run) for run in runs])
     else:

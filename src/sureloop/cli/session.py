@@ -65,8 +65,10 @@ class Session:
     def attend(self, run: Run[Any]) -> Run[Any]:
         """Take each decision that can be taken here, in order."""
         tried: list[Pending] = []
-        while run.status == "waiting" and (items := [p for p in run.pending if p not in tried]):
-            item = items[0]
+        while run.status == "waiting":
+            item = next((item for item in run.pending if item not in tried), None)
+            if item is None:
+                break
             tried.append(item)
             with self._interruptible(run.id):
                 verb = None if is_expired(item) else self.decision(run, item)

@@ -39,7 +39,7 @@ class Commands:
     def __init__(self, store: Store, flags: Sequence[str] = ()) -> None:
         self.possible = store.place != MEMORY
         self.flags = list(flags)  # What a command that drives needs besides the store.
-        self._program = _program()
+        self._program = program()
         self._store = [] if _is_default(store) else ["--store", store.place]
 
     def line(self, verb: str, *arguments: str, options: Sequence[str] = ()) -> str:
@@ -65,7 +65,8 @@ class Commands:
         return self.line("resume", run.id, options=options)
 
 
-def _program() -> str:
+def program() -> str:
+    """What to type for `sureloop` in this folder."""
     script = Path(sys.executable).with_name("sureloop")
     # make and uv put the command on PATH only for as long as they run.
     lent = "MAKELEVEL" in os.environ or "UV_RUN_RECURSION_DEPTH" in os.environ
