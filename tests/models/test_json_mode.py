@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models.support import PROTOCOLS, WEATHER, Listener, answered, ask, play
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from sureloop.models import ModelError, ToolSpec, json_mode
+from sureloop.models import ModelError, ToolSpec, from_string, json_mode
 from sureloop.testing.provider import StandIn, Turn, error
 
-CALL = '{"tool": "weather", "arguments": {"city": "Oslo"}}'
+CALL = '{"calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]}'
 NO_TOOLS = error(400, "library/small:latest does not support tools")
 
 
@@ -60,7 +60,8 @@ async def test_a_server_that_keeps_refusing_fails_the_run(mode):
 
 
 @pytest.mark.parametrize(
-    "reply", ["I will look.", "[]", CALL[:-1], '{"tool": 5}', Turn(CALL, cut_off=True)]
+    "reply",
+    ["I will look.", "[]", CALL[:-1], '{"name": 5}', '{"calls": []}', Turn(CALL, cut_off=True)],
 )
 async def test_anything_else_is_a_problem(reply):
     reply = await play("chat", reply, tool_mode="json")
@@ -84,10 +85,10 @@ async def test_a_typed_answer_with_schemas_that_refer_to_themselves():
     schema = provider.requests[0].body["response_format"]["json_schema"]["schema"]
     allowed = jsonschema.Draft202012Validator(schema).is_valid
     assert allowed({"answer": place})
-    assert allowed({"tool": "go", "arguments": place})
-    assert allowed({"tool": "count", "arguments": {"next": {"n": 1}}})
-    assert not allowed({"tool": "count", "arguments": {"next": {"n": "one"}}})
-    assert not allowed({"tool": "other", "arguments": {}})
+    assert allowed({"calls": [{"name": "go", "arguments": place}]})
+    assert allowed({"calls": [{"name": "count", "arguments": {"next": {"n": 1}}}]})
+    assert not allowed({"calls": [{"name": "count", "arguments": {"next": {"n": "one"}}}]})
+    assert not allowed({"calls": [{"name": "other", "arguments": {}}]})
     assert not allowed({"answer": {"name": "Oslo", "within": {}}})
 
 
@@ -99,3 +100,38 @@ def test_an_answer_streams_exactly_however_it_is_split(answer, size, escaped):
     for at in range(0, len(written), size):
         take(written[at : at + size])
     assert "".join(heard) == answer
+
+
+async def test_a_reply_ends_where_its_tool_changes():
+    cities = [("weather", "Oslo"), ("weather", "Oslo"), ("weather", "Rome"), ("fly", "Rome")]
+    calls = [{"name": name, "arguments": {"city": city}} for name, city in cities]
+    reply = await play("chat", json.dumps({"calls": calls}), tool_mode="json")
+    assert [json.loads(call.arguments)["city"] for call in reply.calls] == ["Oslo", "Rome"]
+
+
+class Search(BaseModel):
+    words: str = Field("", max_length=10_000)
+    maxLength: int = 5
+    owner: str | None = "me"
+    page: int
+
+
+async def test_null_leaves_an_optional_argument_out_and_lengths_are_left_to_the_gates():
+    given = {"name": "search", "arguments": {"page": None, "words": None, "owner": None}}
+    with StandIn(json.dumps({"calls": [given]})) as provider:
+        request = ask(tools=[ToolSpec("search", "", Search.model_json_schema())])
+        reply = await provider.model(tool_mode="json").reply(request)
+    assert json.loads(reply.calls[0].arguments) == {"page": None, "owner": None}
+    schema = provider.requests[0].body["response_format"]["json_schema"]["schema"]
+    call = schema["anyOf"][0]["properties"]["calls"]["items"]["anyOf"][0]
+    fields = call["properties"]["arguments"]["properties"]
+    assert list(fields)[:2] == ["page", "maxLength"]
+    assert "10000" not in json.dumps(schema) and {"type": "null"} in fields["words"]["anyOf"]
+
+
+@pytest.mark.parametrize(("chosen", "sent"), [({}, 0), ({"temperature": 0.7}, 0.7)])
+async def test_ollama_is_asked_for_its_likeliest_reply(monkeypatch, chosen, sent):
+    with StandIn(CALL) as provider:
+        monkeypatch.setenv("OLLAMA_HOST", provider.url)
+        await from_string("ollama:small", tool_mode="json", settings=chosen).reply(ask())
+    assert provider.requests[0].body["temperature"] == sent

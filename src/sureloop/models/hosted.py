@@ -267,14 +267,16 @@ class Hosted(ABC):
     def _body(self, request: Request, as_json: bool) -> bytes:
         streamed = self._settings.get("stream", request.stream is not None)
         fields = [self._streamed_start if streamed else self._whole_start]
-        instructions = request.instructions
+        instructions, messages = request.instructions, request.messages
         if as_json and json_mode.applies(request):
-            instructions = json_mode.instructions(request)
-            fields.append(items(self._constrain(json_mode.schema(request))))
+            instructions, messages, schema = json_mode.prepare(request)
+            fields.append(items(self._constrain(schema)))
+            if self._provider.name == "ollama" and "temperature" not in self._settings:
+                fields.append(b'"temperature":0')  # At its default of 1, small models wander.
         elif request.tools:
             tools = [tool.encoded(self.protocol, self._encode_tool) for tool in request.tools]
             fields.append(b'"tools":[%b]' % b",".join(tools))
-        history = self._history(request.messages, as_json) or [b""]
+        history = self._history(messages, as_json) or [b""]
         if instructions.strip():
             self._add_instructions(instructions, fields, history)
         fields.append(b'"%b":[%b' % (self._history_field, history[0]))

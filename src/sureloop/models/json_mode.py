@@ -1,23 +1,48 @@
 """Tool calling for models that have none.
 
-The tools are described in the prompt, and each reply is held to a JSON Schema of "one of these
-calls, or the answer". The prompt depends only on the instructions and the tools, and history only
-grows, so a server can reuse its work on everything that it has already seen.
+The tools are described in the prompt, and each reply is held to a JSON Schema of "some of these
+calls, or the answer". The prompt depends only on the instructions and the tools, and only the
+last message has a nudge added, so a server can reuse its work on all that comes before.
 """
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from sureloop.models.base import Message, Reply, Request, Results, ToolCall, ToolSpec, UserMessage
+from sureloop.models.nudges import Nudge, nudge
 from sureloop.models.wire import arguments_text, past_arguments
 from sureloop.text import dumps
 
-CALL_FORMAT = 'To use a tool: {"tool": "NAME", "arguments": {...}}'
-ANSWER_FORMAT = 'To give your final answer: {"answer": ...}'
-FORMAT = f"Reply with one JSON object.\n{CALL_FORMAT}\n{ANSWER_FORMAT}"
+# Small models do far better with the shapes and words of the common function-calling data sets.
+INTRO = """\
+You are an expert in composing functions. You are given a request and a set of possible \
+functions. Make one function call for each thing that the request asks for, and no others.
+
+Examples, with other functions:
+Move B-31 and B-7 to art
+{"calls": [{"name": "move_book", "arguments": {"code": "B-31", "shelf": "art"}}, \
+{"name": "move_book", "arguments": {"code": "B-7", "shelf": "art"}}]}
+Which shelf is Winter Songs on?
+{"calls": [{"name": "find_books", "arguments": {"shelf": null, "title": "Winter Songs"}}]}
+List all poetry books
+{"calls": [{"name": "find_books", "arguments": {"shelf": "poetry", "title": null}}]}"""
+CALL_FORMAT = (
+    "Give null for each optional argument that the request does not give.\n"
+    'To make calls, reply: {"calls": [{"name": "func_name1", "arguments": {"argument1": "value1"}},'
+    " ... (more calls as required)]}"
+)
+ANSWER_FORMAT = 'To answer, reply: {"answer": "what you found or did"}'
+TYPED_FORMAT = 'To answer, reply: {"answer": {...}}'
+
+# A grammar would cut a text off at its limit, and a large limit crashes llama.cpp. The gates
+# check these anyway, and say what is wrong.
+_LEFT_TO_THE_GATES = ("minLength", "maxLength", "minItems", "maxItems")
+_MAX_CALLS = 16  # In one reply. A small model can repeat one for ever.
+_NULL = {"type": "null"}
 
 _FENCE = re.compile(r"\A```(?:json)?|```\Z")
 _ANSWER_START = re.compile(r'\s*\{\s*"answer"\s*:\s*"')
@@ -32,28 +57,104 @@ def applies(request: Request) -> bool:
     return bool(request.tools) or request.output_schema is not None
 
 
-def instructions(request: Request) -> str:
-    """The system prompt."""
-    if not request.tools:
-        return f"{request.instructions}\n\nReply with one JSON object.\n{ANSWER_FORMAT}".lstrip()
-    tools = b"\n".join(tool.encoded("json_mode", _describe) for tool in request.tools).decode()
-    return f"{request.instructions}\n\nTools:\n{tools}\n\n{FORMAT}".lstrip()
+def _instructions(request: Request) -> str:
+    parts = [request.instructions, _format(request)]
+    if request.tools:
+        tools = b", ".join(tool.encoded("json_mode", _describe) for tool in request.tools).decode()
+        listed = f"You have access to the following tools:\n<tools>[{tools}]</tools>"
+        parts = [INTRO, request.instructions, listed, _format(request)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _format(request: Request) -> str:
+    answer = ANSWER_FORMAT if request.output_schema is None else TYPED_FORMAT
+    return f"{CALL_FORMAT}\n{answer}" if request.tools else answer
 
 
 def _describe(tool: ToolSpec) -> bytes:
-    return f"- {tool.name}: {tool.description}\n  arguments: ".encode() + dumps(tool.parameters)
+    required = tool.parameters.get("required", ())
+    parameters = {name: _brief(part, name in required) for name, part in _ordered(tool).items()}
+    # Anything unusual, such as definitions to refer to, is shown as it is.
+    usual = ("type", "properties", "required", "additionalProperties", "title", "description")
+    rest = {key: value for key, value in tool.parameters.items() if key not in usual}
+    about = {"name": tool.name, "description": " ".join(tool.description.split())}
+    return json.dumps(about | {"parameters": parameters} | rest, ensure_ascii=False).encode()
 
 
-def schema(request: Request) -> dict[str, Any]:
-    """The JSON Schema of a reply."""
+def _ordered(tool: ToolSpec) -> dict[str, Any]:
+    """Optional free text goes last: a model fills the first field with whatever it has."""
+    required = tool.parameters.get("required", ())
+
+    def rank(item: tuple[str, Any]) -> int:
+        return 0 if item[0] in required else 1 + (_brief(item[1], True).get("type") == "string")
+
+    return dict(sorted(tool.parameters.get("properties", {}).items(), key=rank))
+
+
+def _brief(part: Any, required: bool) -> dict[str, Any]:
+    brief = dict(part) if isinstance(part, dict) else {}
+    choices = [choice for choice in brief.get("anyOf", ()) if choice != _NULL]
+    if len(choices) == 1 and isinstance(choices[0], dict) and not required:
+        del brief["anyOf"]
+        brief = choices[0] | brief
+    for needless in ("title", "type") if "enum" in brief else ("title",):
+        brief.pop(needless, None)
+    if not required and brief.get("default", "") == "":
+        brief["default"] = None
+    return brief
+
+
+def prepare(request: Request) -> tuple[str, Sequence[Message], dict[str, Any]]:
+    """The system prompt, the history, and the JSON Schema of a reply."""
+    hint = nudge(request)
+    return _instructions(request), _messages(request, hint), _schema(request, hint)
+
+
+def _messages(request: Request, hint: Nudge) -> Sequence[Message]:
+    if not hint.text:
+        return request.messages
+
+    def hidden(message: Message) -> bool:
+        if isinstance(message, Results):
+            return message.results[0].call.id in hint.hide
+        return isinstance(message, Reply) and any(call.id in hint.hide for call in message.calls)
+
+    *earlier, last = [m for m in request.messages if not hidden(m)]
+    return [*earlier, UserMessage(f"{as_plain(last).text}\n\n{hint.text}")]
+
+
+def _schema(request: Request, hint: Nudge) -> dict[str, Any]:
     definitions: dict[str, Any] = {}
-    choices = [
-        _closed(tool={"const": tool.name}, arguments=_embed(tool.parameters, f"t{n}", definitions))
+    calls = [
+        _closed(name={"const": tool.name}, arguments=_embed(_lax(tool), f"t{n}", definitions))
         for n, tool in enumerate(request.tools)
+        if hint.tools is None or tool.name in hint.tools
     ]
     answer = {"type": "string"} if request.output_schema is None else request.output_schema
-    choices.append(_closed(answer=_embed(answer, "answer", definitions)))
+    choices = [_closed(answer=_embed(answer, "answer", definitions))]
+    if calls:
+        count = {"minItems": 1, "maxItems": 1 if hint.single else _MAX_CALLS}
+        choices.insert(0, _closed(calls={"type": "array", "items": {"anyOf": calls}} | count))
     return {"anyOf": choices} | ({"$defs": definitions} if definitions else {})
+
+
+def _lax(tool: ToolSpec) -> dict[str, Any]:
+    """A model that has written an optional field's name needs a way not to make up its value."""
+    unset = _null_is_unset(tool)
+    fields = {k: {"anyOf": [v, _NULL]} if k in unset else v for k, v in _ordered(tool).items()}
+    return tool.parameters | {"properties": fields} if fields else tool.parameters
+
+
+def _null_is_unset(tool: ToolSpec) -> set[str]:
+    """The optional parameters for which null cannot be a value."""
+    return {
+        name
+        for name, part in tool.parameters.get("properties", {}).items()
+        if name not in tool.parameters.get("required", ())
+        and isinstance(part, dict)
+        and (part.keys() & {"type", "$ref"})
+        and "null" not in part.get("type", ())
+    }
 
 
 def _closed(**properties: Any) -> dict[str, Any]:
@@ -75,7 +176,11 @@ def _embed(inner: dict[str, Any], prefix: str, definitions: dict[str, Any]) -> d
             return [move(item) for item in node]
         if not isinstance(node, dict):
             return node
-        moved = {name: move(value) for name, value in node.items()}
+        moved = {
+            name: move(value)
+            for name, value in node.items()
+            if not (name in _LEFT_TO_THE_GATES and isinstance(value, int))
+        }
         target = node.get("$ref")
         if isinstance(target, str) and target.startswith("#/$defs/"):
             moved["$ref"] = f"#/$defs/{prefix}_{target.removeprefix('#/$defs/')}"
@@ -98,12 +203,14 @@ def as_plain(message: Message) -> UserMessage | Reply:
         return UserMessage("\n".join(lines))
     if isinstance(message, UserMessage):
         return message
-    calls = [
-        f'{{"tool": {dumps(call.tool).decode()}, "arguments": {past_arguments(call)}}}'
-        for call in message.calls
-    ]
-    if calls or message.problem:
-        return Reply("\n".join(calls) or message.text)
+    if message.calls:
+        calls = ", ".join(
+            f'{{"name": {dumps(call.tool).decode()}, "arguments": {past_arguments(call)}}}'
+            for call in message.calls
+        )
+        return Reply(f'{{"calls": [{calls}]}}')
+    if message.problem:
+        return Reply(message.text)
     answer = message.text if _parse(message.text) else dumps(message.text).decode()
     return Reply(f'{{"answer": {answer}}}')
 
@@ -117,19 +224,37 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def read(reply: Reply, request: Request) -> Reply:
-    """Turn the JSON that the model wrote into a call or the answer."""
+    """Turn the JSON that the model wrote into calls or the answer."""
     if reply.problem or reply.refusal or reply.calls:
         return reply
     reply = replace(reply, native=None)
     said = _parse(_FENCE.sub("", reply.text.strip()))
-    if isinstance(said.get("tool"), str) and said.keys() <= {"tool", "arguments"}:
-        call = ToolCall(said["tool"], arguments_text(said.get("arguments")) or "{}")
-        return replace(reply, text="", calls=(call,))
+    calls = said["calls"] if said.keys() == {"calls"} else [said]
+    if isinstance(calls, list) and calls and all(map(_is_call, calls)):
+        # What follows a change of tool was written without the results that it may depend on.
+        first = takewhile(lambda call: call["name"] == calls[0]["name"], calls)
+        return replace(reply, text="", calls=tuple(dict.fromkeys(_call(c, request) for c in first)))
     if said.keys() != {"answer"}:
-        return replace(reply, problem=f"That reply was not in the required form. {FORMAT}")
+        return replace(
+            reply, problem=f"That reply was not in the required form.\n{_format(request)}"
+        )
     if request.output_schema is None:
         return replace(reply, text=arguments_text(said["answer"]))
     return replace(reply, text=json.dumps(said["answer"], ensure_ascii=False))
+
+
+def _is_call(said: Any) -> bool:
+    named = isinstance(said, dict) and isinstance(said.get("name"), str)
+    return named and said.keys() <= {"name", "arguments"}
+
+
+def _call(said: dict[str, Any], request: Request) -> ToolCall:
+    arguments = said.get("arguments")
+    tool = next((tool for tool in request.tools if tool.name == said["name"]), None)
+    if tool and isinstance(arguments, dict):
+        unset = _null_is_unset(tool)
+        arguments = {k: v for k, v in arguments.items() if v is not None or k not in unset}
+    return ToolCall(said["name"], arguments_text(arguments) or "{}")
 
 
 def listen(write: Callable[[str], None], request: Request) -> Callable[[str], None] | None:

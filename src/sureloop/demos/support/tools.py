@@ -45,7 +45,7 @@ def search_users(
     """List customers by plan, status or name.
 
     Args:
-        text: Part of a name or email.
+        text: Only a person's name or email.
     """
     with _desk(ctx) as desk:
         found = desk.search(text, plan, status)
@@ -65,14 +65,14 @@ def get_user_details(ctx: Context, email: Email) -> str:
 
 @tool(effect="write")
 def notify_customer(ctx: Context, email: Email, message: Message) -> str:
-    """Send one customer an email."""
+    """Send one customer an email, when asked to tell, remind or notify them."""
     with _desk(ctx) as desk:
         return f"Email sent to {desk.send(email, message).name} ({email})."
 
 
 @tool(effect="idempotent")
 def update_subscription(ctx: Context, email: Email, action: Action) -> str:
-    """Cancel, renew or switch one customer's subscription."""
+    """Cancel, renew, upgrade or downgrade one customer's subscription."""
     with _desk(ctx) as desk:
         customer = desk.update(email, action, key=ctx.key)
     return f"Updated {customer.name} ({email}): {subscription(customer)}."
