@@ -101,7 +101,7 @@ def send_message(
     priority: Literal["normal", "high"] = "normal",
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Send a message on any channel.
+    """Send a message on any channel, when asked to tell, remind or notify someone.
 
     Args:
         recipient: A customer's email.
@@ -131,7 +131,7 @@ def modify_record(
     fields: list[str] | None = None,
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Modify any one record.
+    """Modify any one record, as to cancel, renew, upgrade or downgrade a subscription.
 
     Args:
         key: A customer's email, unless key_field names another field.
