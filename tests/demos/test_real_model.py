@@ -50,16 +50,12 @@ def test_the_four_requests_change_nothing_unapproved(tmp_path):
 def test_a_cancellation_is_approved_from_a_second_process(tmp_path):
     desk = desk_in(tmp_path)
     others = set(desk.search()) - {desk.customer("jane@co.com")}
-    for _ in range(3):  # The model does not propose it every time.
-        words = "run", "support", REQUESTS[2], "--model", MODEL, "--json"
-        run = json.loads(sureloop(tmp_path, *words))
-        assert desk.customer("jane@co.com").status == "active"
-        while run["pending"]:
-            item = run["pending"][0]
-            verb = "approve" if item["args"] == CANCEL else "reject"
-            run = json.loads(sureloop(tmp_path, verb, run["id"], item["id"], "--json"))
-        print(sureloop(tmp_path, "show", run["id"]))
-        if desk.customer("jane@co.com").status != "active":
-            break
+    run = json.loads(sureloop(tmp_path, "run", "support", REQUESTS[2], "--model", MODEL, "--json"))
+    assert (run["status"], desk.customer("jane@co.com").status) == ("waiting", "active")
+    while run["pending"]:
+        item = run["pending"][0]
+        verb = "approve" if item["args"] == CANCEL else "reject"
+        run = json.loads(sureloop(tmp_path, verb, run["id"], item["id"], "--json"))
+    print(sureloop(tmp_path, "show", run["id"]))
     assert desk.customer("jane@co.com").status == "cancelled"
     assert (others <= set(desk.search()), desk.outbox()) == (True, [])
