@@ -17,7 +17,7 @@ def processes(store, ledger):
     """Starts other processes on the same store and ledger, and kills any that are left."""
     started = []
 
-    def start(count):
+    def start(count, store=store):
         started.extend(Process(store, ledger) for _ in range(count))
         for process in started[-count:]:
             process.wait_until_ready()

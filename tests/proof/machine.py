@@ -23,9 +23,10 @@ from sureloop.testing.mortal import Crash
 
 # A rule takes any number and wraps it round, so that what is drawn never depends on the state.
 numbers = st.integers(0, 59)
+choices = st.lists(numbers, min_size=1, max_size=8)
 # What happens at each of a process's next stops, and the place at which it stays, if any.
 moves = st.tuples(
-    st.lists(numbers, min_size=1, max_size=8),
+    choices,
     st.sampled_from(["the end", "in a write", "letting go", "in the model", None]),
 )
 
@@ -64,10 +65,10 @@ class Machine(RuleBasedStateMachine):
         self.read = self.read or self.do(self.reader.runs())[::-1]
         return self.read
 
-    @initialize(choices=st.lists(numbers, min_size=1, max_size=8), moves=moves)
-    def first_approval(self, choices, moves):
+    @initialize(choices=choices, until=st.sampled_from(["the end", "letting go"]), moves=moves)
+    def first_approval(self, choices, until, moves):
         """Most of what can go wrong comes after one, so every example starts there."""
-        self.request(True, (choices, "the end"))
+        self.request(True, (choices, until))
         self.decide(0, 0, moves)
 
     @rule(in_conversation=st.booleans(), moves=moves)
@@ -153,6 +154,9 @@ class Machine(RuleBasedStateMachine):
         self.world.winding_up = True
         while self.live:
             self.move(self.live[0], [LOST_REPLY] * 100)
+        self.all_is_well()
+        # Whatever state the conversation is in, the customer may write again.
+        self.start("run", "And now?", conversation=self.world.name, metadata=self.world.name)
         for _ in range(60):
             while self.live:
                 self.move(self.live[0], [0] * 100)

@@ -117,7 +117,7 @@ class Process:
     def __init__(self, store, ledger):
         self._popen = subprocess.Popen(
             [sys.executable, __file__, str(ledger.folder)],
-            env=os.environ | {"SURELOOP_STORE": store + "?lease=2" * ("://" in store)},
+            env=os.environ | {"SURELOOP_STORE": store},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

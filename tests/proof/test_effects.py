@@ -17,13 +17,13 @@ CHARGE, REFUND = call("charge", cents=5), call("refund", cents=5)
 
 
 @pytest.fixture
-def inside_the_write(agent, ledger, processes):
+def inside_the_write(agent, store, ledger, processes):
     """Has another process drive a run as far as its first effect, and stay there."""
 
     async def start(*steps):
         run = await approved(agent, plan(*steps))
         ledger.hold()
-        [driver] = processes(1)
+        [driver] = processes(1, f"{store}?lease=3" if "://" in store else store)
         driver.tell("resume", run.id)
         await until(ledger.read)
         return run, driver
@@ -125,7 +125,7 @@ async def test_nobody_takes_a_run_whose_tool_outlasts_any_lease(agent, ledger, i
     with Clock() as clock:
         clock.advance(hours=2)
         for _ in range(10):
-            await asyncio.sleep(lease / 4)
+            await asyncio.sleep(lease / 6)
             with pytest.raises(RunBusy):
                 await agent.resume(run.id)
     ledger.release()
@@ -238,3 +238,15 @@ async def test_a_child_killed_in_its_write_is_resumed_and_never_started_again(
     assert (await agent.settle(run.id, doubt.id, happened=True, by="ann")).status == "done"
     assert len(await agent.using(name="clerk").runs()) == 1
     assert ledger.read() == ["charge 5"]
+
+
+@pytest.mark.parametrize("proposal", [CHARGE, call("clerk", request=plan(CHARGE))])
+async def test_a_cancel_that_overtakes_a_reply_starts_nothing(agent, ledger, proposal):
+    async def too_late(request):
+        await agent.cancel("run", by="ann")
+        return proposal
+
+    tools = [replace(charge, approval=False), agent.tools[-1]]
+    run = await agent.using(model=Scripted(too_late), tools=tools).run("Go", run_id="run")
+    assert (run.status, ledger.read()) == ("cancelled", [])
+    assert await agent.using(name="clerk").runs() == []
