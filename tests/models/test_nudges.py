@@ -82,3 +82,20 @@ def test_going_in_circles_leaves_only_the_answer():
     assert [bool(asked.tools) for asked in after("R-7", search, search)] == [True, False]
     assert [bool(asked.tools) for asked in after("R-7", write, write)] == [True, False]
     assert all(asked.tools for asked in after("R-7", search, write, search))
+
+
+def test_a_copied_batch_of_writes_is_not_put_to_a_person_again():
+    sent = []
+
+    @tool(effect="write")
+    def send(to: str) -> None:
+        """Send a letter."""
+        sent.append(to)
+
+    batch = json.dumps({"calls": [{"name": "send", "arguments": {"to": to}} for to in "abc"]})
+    with StandIn(batch, batch, '{"answer": "Sent"}') as provider:
+        agent = Agent("post", model=provider.model(tool_mode="json"), tools=[send])
+        run = agent.run_sync("Write to a, b, c")
+        for item in run.pending:
+            run = agent.approve_sync(run.id, item.id, by="ann")
+    assert (run.status, sent, run.calls[-1].outcome) == ("done", list("abc"), "repeated")

@@ -231,9 +231,7 @@ def read(reply: Reply, request: Request) -> Reply:
     said = _parse(_FENCE.sub("", reply.text.strip()))
     calls = said["calls"] if said.keys() == {"calls"} else [said]
     if isinstance(calls, list) and calls and all(map(_is_call, calls)):
-        # What follows a change of tool was written without the results that it may depend on.
-        first = takewhile(lambda call: call["name"] == calls[0]["name"], calls)
-        return replace(reply, text="", calls=tuple(dict.fromkeys(_call(c, request) for c in first)))
+        return replace(reply, text="", calls=_worth_making(calls, request))
     if said.keys() != {"answer"}:
         return replace(
             reply, problem=f"That reply was not in the required form.\n{_format(request)}"
@@ -246,6 +244,19 @@ def read(reply: Reply, request: Request) -> Reply:
 def _is_call(said: Any) -> bool:
     named = isinstance(said, dict) and isinstance(said.get("name"), str)
     return named and said.keys() <= {"name", "arguments"}
+
+
+def _worth_making(said: list[dict[str, Any]], request: Request) -> tuple[ToolCall, ...]:
+    # What follows a change of tool was written without the results that it may depend on.
+    same_tool = takewhile(lambda call: call["name"] == said[0]["name"], said)
+    calls = tuple(dict.fromkeys(_call(call, request) for call in same_tool))
+    # A small model copies the batch of writes that it has just made. The gates would ask a person
+    # about each of them, but the last alone they refuse as repeated.
+    last = request.messages[-1]
+    results = last.results if isinstance(last, Results) else ()
+    landed = {call.id for call in request.calls if call.took_effect}
+    made = {(r.call.tool, r.call.arguments) for r in results if r.call.id in landed}
+    return tuple(call for call in calls if (call.tool, call.arguments) not in made) or calls[-1:]
 
 
 def _call(said: dict[str, Any], request: Request) -> ToolCall:
