@@ -23,7 +23,7 @@ def find_rooms(name: str = "", floor: Literal["ground", "top"] | None = None) ->
 
 
 @tool(effect="write", approval=False)
-def book(code: Annotated[str, AfterValidator(_no_spaces)]) -> str:
+def book(code: Annotated[str, AfterValidator(_no_spaces)], purpose: str) -> str:
     """Book a room."""
     if code != "R-7":
         raise NotFound(f"There is no room {code}.")
@@ -42,6 +42,7 @@ class Asked:
 
 def after(request, *calls):
     """What the model is asked after each of these calls."""
+    calls = [(n, args | {"purpose": "Lunch"} if n == "book" else args) for n, args in calls]
     replies = [json.dumps({"calls": [{"name": n, "arguments": args}]}) for n, args in calls]
     with StandIn(*replies, '{"answer": "Ok"}') as provider:
         agent = Agent("rooms", model=provider.model(tool_mode="json"), tools=[find_rooms, book])

@@ -64,9 +64,7 @@ def _guessed_a_key(request: Request, recent: Sequence["Call"]) -> Nudge | None:
     failed = next((c for c in reversed(recent) if c.outcome in ("invalid", "not_found")), None)
     if failed is None:
         return None
-    schema = _schema_of(failed, request)
-    guesses = _guesses(failed, request, as_text(schema)) | _descriptions(failed, request)
-    key = next((name for name in guesses if name in schema.get("required", ())), None)
+    key = _key_at_fault(failed, request)
     if key is None:
         mend = failed.outcome == "invalid" and failed.step == recent[-1].step
         return Nudge("Mend that call, or first look up what it needs.") if mend else None
@@ -82,7 +80,7 @@ def _guessed_a_key(request: Request, recent: Sequence["Call"]) -> Nudge | None:
         return Nudge(text, finders, single=True, hide=hide) if finders else None
     if failed.effect == "read" or any(call.effect != "read" for call in later):
         return None
-    found = _keys_like(guesses[key], [as_text(c.result) for c in later if c.outcome == "ok"])
+    found = _keys_like(failed.args[key], [as_text(c.result) for c in later if c.outcome == "ok"])
     if not found:
         return _guessed_a_filter(request, recent)
     listed = f": {', '.join(found)}" if len(found) <= _MAX_CANDIDATES else "."
@@ -112,12 +110,19 @@ def _next_part(request: Request, recent: Sequence["Call"]) -> Nudge | None:
     return Nudge(f"Now make the call for its next part, if it needs one: {parts[done]}")
 
 
-def _descriptions(call: "Call", request: Request) -> dict[str, str]:
-    """Words in a key's place, such as a name, that were refused with a pointer to another tool."""
-    said = as_text(call.result)
-    if not any(tool.name in said for tool in request.tools if tool.name != call.tool):
-        return {}
-    return {k: v for k, v in call.args.items() if isinstance(v, str) and " " in v and v in said}
+def _key_at_fault(call: "Call", request: Request) -> str | None:
+    """The required argument that a call failed on, if the model did not really know its value."""
+    schema, said = _schema_of(call, request), as_text(call.result).casefold()
+    texts = {k: v for k in schema.get("required", ()) if isinstance(v := call.args.get(k), str)}
+    blamed = [name for name, value in texts.items() if value.casefold() in said]
+    guesses = _guesses(call, request, as_text(schema))
+    # Words in a key's place, such as a name, count if the failure points to another tool.
+    points = any(tool.name.casefold() in said for tool in request.tools if tool.name != call.tool)
+    for name in blamed:
+        if name in guesses or (points and " " in texts[name]):
+            return str(name)
+    keys = (k for k, v in texts.items() if k in guesses and ("@" in v or _ID.match(v)))
+    return None if blamed else next(keys, None)
 
 
 def _keys_like(guess: str, results: Sequence[str]) -> list[str]:
