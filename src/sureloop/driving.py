@@ -8,7 +8,7 @@ from sureloop import clock
 from sureloop.children import cancel_tree, parent_cancelled, tell_parent
 from sureloop.conversations import check_owner, other_runs
 from sureloop.driver import Driver, Interrupted
-from sureloop.errors import RunBusy, Unavailable, UsageError, describe
+from sureloop.errors import RunBusy, Unavailable, UsageError, describe, log
 from sureloop.events import Decided, Resumed, Started
 from sureloop.journal import Journal
 from sureloop.loop import loop
@@ -35,9 +35,16 @@ async def drive(
     except asyncio.CancelledError:
         leaving.set_result(None)
         _left_running.add(task)
-        task.add_done_callback(_left_running.discard)
+        task.add_done_callback(_let_go)
         await asyncio.wait([task])
         raise
+
+
+def _let_go(task: "asyncio.Task[None]") -> None:
+    _left_running.discard(task)
+    error = None if task.cancelled() else task.exception()
+    if error and not isinstance(error, RunBusy):  # There is no caller left to raise it to.
+        log.warning("a run that was left stopped with %s", describe(error))
 
 
 async def drive_to_rest(

@@ -1,10 +1,12 @@
 """What a store does: keep events in order, index runs, and give each run one driver."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
+
+from pydantic import TypeAdapter
 
 from sureloop.events import Pending, Status
 from sureloop.models.base import Usage
@@ -36,12 +38,14 @@ class Summary:
     def encode(self) -> str:
         return dumps(self).decode()
 
-    @classmethod
-    def decode(cls, row: str) -> "Summary":
-        data = json.loads(row)
-        data["pending"] = tuple(Pending(**item) for item in data["pending"])
-        data["usage"] = Usage(**data["usage"])
-        return cls(**data)
+    @staticmethod
+    def decode(row: str) -> "Summary":
+        return _reader().validate_json(row)
+
+
+@cache
+def _reader() -> TypeAdapter[Summary]:
+    return TypeAdapter(Summary)
 
 
 @dataclass(frozen=True, kw_only=True)
