@@ -79,6 +79,7 @@ class Tracer(Observer):
 
     def observe(self, event: Event, state: State) -> None:
         if not (run := self._runs.get(state)):
+            _ = self._provider  # Made now, since the SDK cannot make one while Python exits.
             run = self._runs[state] = _follow(state.started)
             for earlier in state.events[: event.seq - 1]:
                 run.walk.feed(earlier)
