@@ -38,8 +38,8 @@ def serve(
         str | None,
         Option("--user", "-u", metavar="USER", help="Who starts runs and decides. By default you."),
     ] = None,
-    record_only: Annotated[
-        bool, Option("--record-only", help="Leave the driving of runs to workers.")
+    no_drive: Annotated[
+        bool, Option("--no-drive", help="Leave the driving of runs to workers.")
     ] = False,
     model: options.ModelOpt = None,
     store: options.StoreOpt = None,
@@ -57,7 +57,7 @@ def serve(
     from sureloop.demos import Options
 
     specs: list[str | None] = [*dict.fromkeys(agents)] if agents else [None] if mcp else []
-    if not specs and (model or trace or trace_content or faults or writes or record_only):
+    if not specs and (model or trace or trace_content or faults or writes or no_drive):
         raise UsageError(
             "With no AGENT the console only shows runs. Name one, or drop that option."
         )
@@ -81,7 +81,7 @@ def serve(
         port=port,
         hosts=allow_host or (),
         user=user,
-        drive=not record_only,
+        drive=not no_drive,
     )
 
 
