@@ -29,7 +29,9 @@ from sureloop.stores import Query
 from sureloop.testing import call
 
 RUNS_AT_ONCE = 4  # In each worker.
-LIFE_SECONDS = 0.25  # The most that a worker lives once it has begun.
+# A worker records up to this many events, and is killed up to this long after the last of them.
+# Time alone would let a busy machine kill workers that have done nothing yet.
+LIFE_EVENTS, LIFE_SECONDS = 100, 0.03
 DRAIN_SECONDS = 120
 REQUIRED_ZERO = ("duplicate_effects", "misreported_effects", "lost_events", "stuck_runs")
 
@@ -136,7 +138,8 @@ async def take_up_old_work(agent):
 
 
 async def keep_busy(agent):
-    while True:
+    parent = os.getppid()
+    while os.getppid() == parent:
         await take_up_old_work(agent)
         if not await agent.store.find(Query(agent=agent.name, status="waiting", offset=3, limit=1)):
             run_id = secrets.token_hex(8)
@@ -144,11 +147,19 @@ async def keep_busy(agent):
                 await agent.run("parent", run_id=run_id, metadata=run_id)
 
 
-def work(name, store, folder, begun):
+def work(name, store, folder, ripe):
+    events_left = random.randint(1, LIFE_EVENTS)
+
+    def count(event):
+        nonlocal events_left
+        events_left -= 1
+        if events_left == 0:
+            ripe.send(True)
+
     async def main():
         agent = build(name, store, Ledger(folder))
-        await agent.due()
-        begun.send(True)
+        agent = agent.using(on_event=[agent.on_event, count])
+        asyncio.get_running_loop().call_later(10, ripe.send, True)  # In case every run is stuck.
         await asyncio.gather(*(keep_busy(agent) for _ in range(RUNS_AT_ONCE)))
 
     asyncio.run(main())
@@ -157,16 +168,16 @@ def work(name, store, folder, begun):
 def kill_at_random(kills, workers, *arguments):
     """Returns how many workers ended in any other way."""
     context = multiprocessing.get_context("fork")  # Imports would take most of a worker's life.
-    starting, doomed, failures = {}, {}, 0
+    working, doomed, failures = {}, {}, 0
     try:
         while kills:
-            while len(starting) + len(doomed) < workers:
-                begun, sender = context.Pipe(duplex=False)
-                starting[begun] = context.Process(target=work, args=(*arguments, sender))
-                starting[begun].start()
+            while len(working) + len(doomed) < workers:
+                ripe, sender = context.Pipe(duplex=False)
+                working[ripe] = context.Process(target=work, args=(*arguments, sender))
+                working[ripe].start()
                 sender.close()
-            for begun in wait(list(starting), timeout=0.005):
-                doomed[starting.pop(begun)] = time.monotonic() + random.uniform(0, LIFE_SECONDS)
+            for ripe in wait(list(working), timeout=0.005):
+                doomed[working.pop(ripe)] = time.monotonic() + random.uniform(0, LIFE_SECONDS)
             for worker in [w for w, at in doomed.items() if at <= time.monotonic()][:kills]:
                 worker.kill()
                 worker.join()
@@ -174,7 +185,7 @@ def kill_at_random(kills, workers, *arguments):
                 kills -= 1
                 del doomed[worker]
     finally:
-        for worker in (*starting.values(), *doomed):
+        for worker in (*working.values(), *doomed):
             worker.kill()
             worker.join()
     return failures
@@ -200,8 +211,9 @@ async def audit(agent, ledger):
         figures["effects"] += effects.total()
         figures["writes_in_doubt"] += sum(c.via == "settle" for c in calls)
         figures["retried_with_key"] += sum(c.attempts > 1 for c in calls)
-    figures["lost_events"] = len(set(ledger.read("events")) - stored)
-    return {"runs": len(runs), "events": len(stored), **figures}
+    committed = set(ledger.read("events"))
+    figures["lost_events"] = len(committed - stored)
+    return {"runs": len(runs), "events": len(committed), **figures}
 
 
 def main():
@@ -218,7 +230,8 @@ def main():
         figures = asyncio.run(audit(build(name, store, ledger), ledger))
     figures |= {"failed_workers": failures, "seconds": round(time.monotonic() - began)}
     print(json.dumps({"kills": options.kills, "workers": options.workers, **figures}, indent=2))
-    return int(failures or any(figures[name] for name in REQUIRED_ZERO) or not figures["effects"])
+    idle = not (figures["effects"] and figures["events"])
+    return int(any([failures, idle, *(figures[name] for name in REQUIRED_ZERO)]))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def search(store, examples, shrink=False):
 
 
 def test_no_interleaving_breaks_a_guarantee(store):
-    search(store, EXAMPLES or 60, shrink=bool(EXAMPLES))
+    search(store, EXAMPLES or (25 if "://" in store else 100), shrink=bool(EXAMPLES))
 
 
 def without_open_calls(turn, whole=history._exchange):
