@@ -72,7 +72,7 @@ def from_the_playbook(run: Run[Any], advice: Advice) -> str | None:
     if PLAYBOOKS[advice.category] not in fetched:
         return f"Call get_playbook for {advice.category} before you answer."
     if not set(advice.steps) <= set(PLAYBOOKS[advice.category]):
-        return "Copy the playbook's steps exactly."
+        return f"Those steps are not the playbook's. Use these: {PLAYBOOKS[advice.category]}"
     return None
 
 
