@@ -20,7 +20,7 @@ from compare import ENVIRONMENT, PEERS_PYTHON, serving
 
 JOBS = {
     "1 run at a time": {"steps": 8, "runs": 40},
-    "100 runs at once": {"steps": 8, "runs": 2, "at_once": 100},
+    "100 runs at once": {"steps": 8, "runs": 3, "at_once": 100},
     "1 run of 200 steps": {"steps": 200, "result_bytes": 2000},
 }
 
@@ -60,6 +60,14 @@ async def sql(url, statement):
         await connection.close()
 
 
+async def server_cpu_seconds():
+    """Of the server's processes that have ended, as each does with its connection."""
+    await asyncio.sleep(0.5)
+    pid_file = Path(os.environ["SURELOOP_TEST_PG_CTL"]).with_name("data") / "postmaster.pid"
+    stat = Path(f"/proc/{pid_file.read_text().split()[0]}/stat").read_text().split()
+    return (int(stat[15]) + int(stat[16])) / os.sysconf("SC_CLK_TCK")
+
+
 async def sample(name, url, job):
     server, database = os.environ["SURELOOP_TEST_POSTGRES"], f"bench_{secrets.token_hex(4)}"
     store = f"{server.rpartition('/')[0]}/{database}"
@@ -67,18 +75,25 @@ async def sample(name, url, job):
     command = [python, Path(__file__), "--sample", name, url, json.dumps(job)]
     await sql(server, f"CREATE DATABASE {database}")
     try:
+        before = await server_cpu_seconds()
         output = subprocess.check_output(command, env=ENVIRONMENT | {"SURELOOP_STORE": store})
+        server_cpu = await server_cpu_seconds() - before
         size = await sql(store, SIZE)
     finally:
         await sql(server, f"DROP DATABASE {database} WITH (FORCE)")
     figures = json.loads(output)
     steps = job["steps"] * job.get("runs", 1) * job.get("at_once", 1)
-    return steps / figures["wall_s"], figures["cpu_ms"], size / steps / 1000
+    return (
+        steps / figures["wall_s"],
+        figures["cpu_ms"],
+        1000 * server_cpu / steps,
+        size / steps / 1000,
+    )
 
 
 async def compare(rounds):
-    print("| | | Steps a second | Client CPU ms a step | kB stored a step |")
-    print("| --- | --- | ---: | ---: | ---: |")
+    print("| | | Steps a second | Client CPU ms | Server CPU ms | kB stored |")
+    print("| --- | --- | ---: | ---: | ---: | ---: |")
     with serving() as url:
         for title, job in JOBS.items():
             samples = [[await sample(name, url, job) for name in SET_UPS] for _ in range(rounds)]
@@ -86,9 +101,10 @@ async def compare(rounds):
                 [statistics.median(values) for values in zip(*of_one, strict=True)]
                 for of_one in zip(*samples, strict=True)
             ]
-            for name, (rate, cpu, size) in zip(SET_UPS, medians, strict=True):
-                ratio = "" if name == "Sureloop" else f" ({medians[0][0] / rate:.1f}x fewer)"
-                print(f"| {title} | {name} | {rate:.0f}{ratio} | {cpu:.2f} | {size:.1f} |")
+            for name, (rate, *costs) in zip(SET_UPS, medians, strict=True):
+                ratio = "" if name == "Sureloop" else f" (1/{medians[0][0] / rate:.1f})"
+                each_step = " | ".join(f"{cost:.2f}" for cost in costs)
+                print(f"| {title} | {name} | {rate:.0f}{ratio} | {each_step} |")
 
 
 if __name__ == "__main__":

@@ -198,6 +198,21 @@ async def test_a_run_submitted_while_temporal_is_away_is_still_driven(site, capl
     await site.reaches(run, "done")
 
 
+@pytest.mark.parametrize("last", ["pass", "worker.cancel()"])
+def test_a_program_can_end_with_its_worker_running(site, last):
+    code = f"""
+from fleet.shop import agent
+from sureloop.temporal import Fleet
+async def main():
+    fleet = Fleet(queue=sys.argv[1])
+    worker = asyncio.create_task(fleet.work(agent))
+    print((await fleet.wait(agent, (await fleet.submit(agent, "greet A")).id)).status)
+    {last}
+asyncio.run(main())"""
+    with python(code, site.fleet.queue) as program:
+        assert "done" in program.communicate(timeout=60)[0] and program.returncode == 0
+
+
 def test_an_unknown_namespace_is_one_message(site, monkeypatch):
     monkeypatch.setenv("TEMPORAL_NAMESPACE", "typo")
     refused = subprocess.run(site.command("worker", SHOP), capture_output=True, text=True)

@@ -161,7 +161,9 @@ def test_any_thread_and_event_loop_may_use_it(db):
 
 async def test_a_forked_child_has_its_own_connections_and_none_of_the_claims(db, store):
     code = """
+import warnings
 from sureloop.errors import RunBusy
+warnings.filterwarnings("ignore", ".*multi-threaded")
 db = open_store(sys.argv[1])
 claim = asyncio.run(db.claim("run r"))
 asyncio.run(add(db, "r", 1, "parent", claim=claim))

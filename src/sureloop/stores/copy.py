@@ -1,6 +1,8 @@
 """Copying runs and records from one store to another."""
 
+import asyncio
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
@@ -8,7 +10,8 @@ from sureloop.errors import RunBusy, UsageError
 from sureloop.journal import Journal, summarize
 from sureloop.stores import Query, Store
 
-PAGE = 10_000
+PAGE = 50_000
+AT_ONCE = 100
 
 
 @dataclass
@@ -37,9 +40,8 @@ async def copy(source: Store, target: Store) -> Copied:
             except RunBusy as busy:
                 message = f"Nothing was copied, because {key} is being driven. Stop that first."
                 raise RunBusy(message, busy.retry_after) from None
-        # Oldest first and one by one: a conversation's order is the order of its runs.
-        for run_id in await _ids(source):
-            await _copy_run(source, target, run_id, copied)
+        for group in _groups(await _conversations(source)):
+            await asyncio.gather(*(_copy_run(source, target, run_id, copied) for run_id in group))
     known = {(shelf, key) for shelf, key, _ in await target.records()}
     for shelf, key, value in await source.records():
         if (shelf, key) not in known:
@@ -48,11 +50,25 @@ async def copy(source: Store, target: Store) -> Copied:
     return copied
 
 
-async def _ids(store: Store) -> list[str]:
-    ids: list[str] = []
-    while page := await store.find(Query(limit=PAGE, offset=len(ids))):
-        ids += [run.id for run in page]
-    return list(dict.fromkeys(reversed(ids)))
+async def _conversations(store: Store) -> dict[str, str | None]:
+    """The conversation of each run, oldest first."""
+    runs: list[tuple[str, str | None]] = []
+    while page := await store.find(Query(limit=PAGE, offset=len(runs))):
+        runs += [(run.id, run.conversation) for run in page]
+    return dict(reversed(runs))
+
+
+def _groups(conversations: dict[str, str | None]) -> Iterator[list[str]]:
+    """Runs that may be copied together. Those of one conversation must arrive in order."""
+    group: list[str] = []
+    seen: set[str | None] = set()
+    for run_id, conversation in conversations.items():
+        if len(group) == AT_ONCE or (conversation and conversation in seen):
+            yield group
+            group, seen = [], set()
+        group.append(run_id)
+        seen.add(conversation)
+    yield group
 
 
 async def _copy_run(source: Store, target: Store, run_id: str, copied: Copied) -> None:

@@ -63,7 +63,7 @@ class PostgresStore(Store):
         return appended
 
     async def read(self, run_id: str, since: int = 0) -> list[str]:
-        if "\0" in run_id:  # PostgreSQL refuses the character, and with it the whole batch.
+        if not run_id.isprintable():  # A character that is refused would fail the whole batch.
             return []
         rows: list[str] = await self._client.reads.ask((run_id, min(max(since, 0), 2**31)))
         return rows
@@ -86,8 +86,6 @@ class PostgresStore(Store):
 
     async def find(self, query: Query) -> list[Summary]:
         clauses, parameters = query.sql(lambda n: f"${n}")
-        if any(isinstance(value, str) and "\0" in value for value in parameters):
-            return []
         rows = await self._rows(f"SELECT summary FROM sureloop.runs {clauses}", *parameters)
         return [Summary.decode(summary) for (summary,) in rows]
 
@@ -188,7 +186,7 @@ class _Client:
         return [row[0] for row in reply.rows]
 
     async def _query(self, statements: list[tuple[Any, ...]]) -> list[list[Any]]:
-        return [(await self.pool.fetch(*statement)).rows for statement in statements]
+        return [(await self.pool.fetch(*statement, replan=True)).rows for statement in statements]
 
     async def _lease(self, requests: list[tuple[Lease, float]]) -> list[float | None]:
         """Take each lease for its seconds, or with 0 end it."""

@@ -18,7 +18,7 @@ from typing import Any
 
 from sureloop.errors import StoreError, needs_extra
 from sureloop.events import FORMAT
-from sureloop.stores.postgres_schema import PREPARE
+from sureloop.stores.postgres_schema import CREATE, SETTINGS
 
 with needs_extra("postgres"):
     import asyncpg  # type: ignore[import-untyped]
@@ -102,22 +102,30 @@ class Pool:
 
         def close() -> None:
             self._idle_seconds = 0
-            for connection in list(self._idle):
-                self._retire(connection)
+            self._retire(*self._idle)
             self._process.pools.discard(self)
 
         if self._process.loop and not self.inherited:
             self._process.loop.call_soon_threadsafe(close)
 
-    async def fetch(self, sql: str, *args: Any, timeout: float = PATIENCE_SECONDS) -> Reply:
-        """Run a statement that is safe to repeat, and outwait a restart. On the pool's thread."""
+    async def fetch(
+        self, sql: str, *args: Any, timeout: float = PATIENCE_SECONDS, replan: bool = False
+    ) -> Reply:
+        """Run a statement that is safe to repeat, and outwait a restart. On the pool's thread.
+
+        `replan` is for one whose best plan depends on its arguments.
+        """
         first_failure, pause = None, 0.01
         while True:
             try:
                 connection = await self._take()
                 try:
                     sent = now()
-                    rows = await connection.fetch(sql, *args, timeout=timeout)
+                    if replan:
+                        statement = await connection.prepare(sql, timeout=timeout)
+                        rows = await statement.fetch(*args, timeout=timeout)
+                    else:
+                        rows = await connection.fetch(sql, *args, timeout=timeout)
                 except BaseException:
                     connection.terminate()
                     raise
@@ -125,6 +133,7 @@ class Pool:
                 first_failure = first_failure or now()
                 if not self._passing(error) or now() > first_failure + timeout:
                     raise self._explain(error) from None
+                self._retire(*self._idle)  # They may be as dead, and as slow to show it.
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
                 pause = min(pause * 2, 0.5)
             else:
@@ -154,14 +163,16 @@ class Pool:
         if (encoding := connection.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
             raise self._unusable(f"its encoding is {encoding}. Use a database in UTF8.")
         async with asyncio.timeout(PATIENCE_SECONDS):
-            await connection.execute(PREPARE)
+            await connection.execute(SETTINGS)
+            await connection.execute(CREATE)
             version = await connection.fetchval("SELECT version FROM sureloop.format")
         if version > FORMAT:
             raise self._unusable(f"its format is {version}, newer than {FORMAT}. Upgrade Sureloop.")
 
-    def _retire(self, connection: Any) -> None:
-        self._idle.pop(connection).cancel()
-        connection.terminate()
+    def _retire(self, *connections: Any) -> None:
+        for connection in connections:
+            self._idle.pop(connection).cancel()
+            connection.terminate()
 
     def _passing(self, error: Exception) -> bool:
         if isinstance(error, asyncpg.PostgresError):
@@ -174,6 +185,8 @@ class Pool:
         if code and not code.startswith(_PASSING):
             mend = next((mend for start, mend in _MENDS.items() if code.startswith(start)), "")
             return self._unusable(f"{error.args[0]}. {mend}".strip())
+        if isinstance(error, ValueError):  # The driver's text would quote the value.
+            return self._unusable("it cannot hold one of the values given. Use plain text.")
         why = error.args[0] if code else getattr(error, "strerror", None) or type(error).__name__
         return self._unusable(f"it does not answer ({why}). Check the URL and the server.")
 

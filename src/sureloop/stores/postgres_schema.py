@@ -16,6 +16,8 @@ CREATE TABLE sureloop.runs (
     summary text NOT NULL
 ) WITH (fillfactor = 70);
 CREATE INDEX ON sureloop.runs (status, n);
+CREATE INDEX ON sureloop.runs (agent, n);
+CREATE INDEX ON sureloop.runs (created);
 CREATE INDEX ON sureloop.runs (user_id, n) WHERE user_id IS NOT NULL;
 CREATE INDEX ON sureloop.runs (conversation, n) WHERE conversation IS NOT NULL;
 CREATE INDEX ON sureloop.runs (n) WHERE pending > 0;
@@ -89,14 +91,16 @@ END $$;
 
 _EXISTS = "EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('sureloop', 'format'))"
 
-# A role that may not create anything can still use a schema that is there.
-PREPARE = f"""
+SETTINGS = """
 SET default_transaction_isolation = 'read committed';
 SELECT set_config('synchronous_commit', 'on', false)
 WHERE current_setting('synchronous_commit') = 'off';
 SET enable_seqscan = off;  -- Or a plan made while a table was small would outlive that.
-SET jit = off;
-COMMIT;
+SET jit = off
+"""
+
+# A role that may not create anything can still use a schema that is there.
+CREATE = f"""
 DO $prepare$ BEGIN
     IF {_EXISTS} THEN RETURN; END IF;
     PERFORM pg_advisory_xact_lock({int.from_bytes(b"Sureloop")});

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -76,13 +77,10 @@ class Fleet:
                 f"Temporal refuses this worker: {error.message} Check TEMPORAL_NAMESPACE."
             ) from None
 
-        async def serve(agent: Agent[Any]) -> None:
-            async with self._worker(client, agent, at_once):
-                await Relay(agent, functools.partial(self._start, agent)).serve()
-
         async with asyncio.TaskGroup() as group:
             for agent in agents:
-                group.create_task(serve(agent))
+                group.create_task(_keep(self._worker(client, agent, at_once)))
+                group.create_task(Relay(agent, functools.partial(self._start, agent)).serve())
             ready()
 
     submit_sync = sync_twin(submit)
@@ -131,6 +129,22 @@ class Fleet:
                     f"Cannot reach Temporal at {address}. Start it, or set TEMPORAL_ADDRESS."
                 ) from None
         return self._client
+
+
+async def _keep(worker: Worker) -> None:
+    """Run a worker until cancelled, and then shut it down."""
+    running = asyncio.create_task(worker.run())
+    try:
+        await asyncio.shield(running)
+    finally:
+        stopping = asyncio.create_task(worker.shutdown())
+        while not running.done():
+            # An event loop that ends cancels the SDK's own tasks, and it would wait for them.
+            if running.cancelling():
+                running.cancel()
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([running], timeout=0.1)
+        stopping.cancel()
 
 
 def _silence(agent: Agent[Any]) -> float:

@@ -63,6 +63,10 @@ class Drive:
             # Its driver may finish, or else its lease will end.
             pause = min(2 ** min(activity.info().attempt - 1, 6), (busy.retry_after or 1) + 0.1)
             raise _again("busy", timedelta(seconds=pause)) from None
+        except asyncio.CancelledError:
+            if (details := activity.cancellation_details()) and details.cancel_requested:
+                raise
+            raise _again("interrupted") from None  # This worker is stopping, or was silent.
         except Exception as error:
             why = error if isinstance(error, SureloopError) else describe(error)
             log.warning("run=%s will be tried again: %s", run_id, why)
