@@ -250,3 +250,27 @@ async def test_a_cancel_that_overtakes_a_reply_starts_nothing(agent, ledger, pro
     run = await agent.using(model=Scripted(too_late), tools=tools).run("Go", run_id="run")
     assert (run.status, ledger.read()) == ("cancelled", [])
     assert await agent.using(name="clerk").runs() == []
+
+
+@pytest.mark.parametrize("permit", [None, lambda ctx, args: True], ids=["ungated", "permit"])
+@pytest.mark.parametrize("approval", [False, True])
+async def test_a_late_result_overrules_a_wrong_settlement_and_stops_the_repeat(
+    agent, ledger, permit, approval
+):
+    async def again_as_the_first_lands(request):
+        ledger.release()
+        async for event in agent.watch("run"):
+            if event.type == "Finished" and event.via == "late":
+                break
+        return CHARGE
+
+    tools = [replace(charge, timeout=0.3)]
+    agent = agent.using(model=Scripted(CHARGE, again_as_the_first_lands, "Done"), tools=tools)
+    ledger.hold()
+    run = await agent.resume((await approved(agent, "Charge", run_id="run")).id)
+    agent = agent.using(tools=[replace(charge, approval=approval, permit=permit)])
+    run = await agent.settle(run.id, run.pending[0].id, happened=False, by="ann")
+    for item in run.pending:  # Admitted before the driver knew. It is checked again before it runs.
+        run = await agent.approve(run.id, item.id, by="ann")
+    assert [each.outcome for each in run.calls] == ["ok", "repeated"]
+    assert ledger.read() == ["charge 5"]

@@ -173,7 +173,14 @@ def ending_of(ending):
     return ending
 
 
-@tool(effect="write", timeout=600)
+async def slow_permit(ctx, args):
+    """A gate takes time too, and anything may happen meanwhile."""
+    if process := ctx.deps[1]:  # A replay has none.
+        await process.stop()
+    return True
+
+
+@tool(effect="write", permit=slow_permit, timeout=600)
 async def pay(n: int, ctx: Context) -> str:
     """Pay."""
     world, process = ctx.deps

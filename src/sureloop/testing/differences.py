@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-from jsonschema import Draft202012Validator
 from pydantic import PydanticUserError
 
 from sureloop import events as ev
@@ -122,8 +121,10 @@ def _change(old: Any, new: Any) -> str:
 
 
 @lru_cache(maxsize=64)
-def _results_of(tool: Tool[..., Any]) -> Draft202012Validator:
+def _results_of(tool: Tool[..., Any]) -> Any:
     """A result is recorded as it was serialised, which its own type need not be able to read."""
+    from jsonschema import Draft202012Validator  # Slow to load, and most tests never replay.
+
     try:
         return Draft202012Validator(tool.returns.json_schema(mode="serialization"))
     except PydanticUserError:
