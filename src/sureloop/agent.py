@@ -62,7 +62,7 @@ class Agent(Parts[OutputT]):
             user=user,
             conversation=conversation,
             metadata=_json("metadata", metadata),
-            tools=None if tools is None else list(tools),
+            tools=None if tools is None else sorted(tools),
             origin=self.full_origin(),
         )
         journal = Journal(self.store, run_id or new_run_id(), self.observers)
@@ -308,7 +308,9 @@ class Agent(Parts[OutputT]):
         if self.answer_schema and run.status == "done" and run.agent == self.name:
             with suppress(Invalid):  # The type has changed since, so the answer stays plain JSON.
                 given = parse_answer(journal.state.turns[-1].reply.text)
-                return replace(run, output=self.answer_schema.restore(given, run.output))
+                run = replace(
+                    run, output=self.answer_schema.restore(given, run.output, exact=False)
+                )
         return run
 
 

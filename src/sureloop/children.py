@@ -63,6 +63,7 @@ async def delegate(driver: Driver, call: CallState) -> None:
             await driver.stop_at(limit)
         else:
             why = f"The agent {child.status} ({child.reason}). {_done(child)}"
+            await cancel_tree(journal, by="parent")  # So that what the parent is told stays true.
             await _close(driver, call, child, "error", why)
     return None
 
@@ -90,7 +91,8 @@ def _share(driver: Driver, agent: "Agent[Any]", child: State) -> dict[str, Any]:
         allowed["tokens"] = child.usage.tokens + tokens - parent.usage.tokens
     if (cost := parent.limits.cost_usd) is not None:
         allowed["cost_usd"] = (child.usage.cost_usd or 0) + cost - (parent.usage.cost_usd or 0)
-    own = agent.limits.model_dump(include={"seconds", "tokens", "cost_usd"})
+    allowed["approval_seconds"] = parent.limits.approval_seconds
+    own = agent.limits.model_dump(include={"seconds", "tokens", "cost_usd", "approval_seconds"})
     return own | {name: min(value, own[name] or value) for name, value in allowed.items()}
 
 

@@ -106,8 +106,16 @@ def background_loop() -> asyncio.AbstractEventLoop:
     with process.lock:
         if process.loop is None:
             process.loop = asyncio.new_event_loop()
-            threading.Thread(target=process.loop.run_forever, name="sureloop", daemon=True).start()
+            threading.Thread(
+                target=_serve, args=(process.loop,), name="sureloop", daemon=True
+            ).start()
         return process.loop
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while True:  # A task passes these on to whoever waits for it, but they also stop the loop.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 @atexit.register

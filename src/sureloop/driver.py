@@ -42,6 +42,7 @@ class Driver:
         self.history = History(self.earlier, self.state)
         listeners = [o for o in journal.observers if o.wants_text and parent is None]
         self.relay = TextRelay(listeners, self.state) if listeners else None
+        self._descendants: dict[str, Journal] = {}
         self._zero = time.monotonic() - self.state.seconds
 
     @property
@@ -137,8 +138,13 @@ class Driver:
         states = [*root.earlier, *root.later, root.state]
         for state in states:
             for call in state.delegations:
-                child = Journal(self.journal.store, call.child or "")
-                if child.run_id != self.journal.run_id and await child.refresh():
+                if call.child and call.child != self.journal.run_id:
+                    if not (child := root._descendants.get(call.child)):
+                        child = root._descendants[call.child] = Journal(
+                            root.journal.store, call.child
+                        )
+                    if not child.state.ended or child.state.pending:
+                        await child.refresh()
                     states.append(child.state)
             if state is root.state and root is not self:
                 states.append(self.state)

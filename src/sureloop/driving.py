@@ -137,9 +137,17 @@ async def create(agent: "Agent[Any]", journal: Journal, new: Started) -> bool:
 
 
 def check_same(old: Started, new: Started) -> None:
-    for name in ("agent", "user", "text", "conversation"):
+    for name in (
+        "agent",
+        "user",
+        "text",
+        "conversation",
+        *(["tools"] if new.tools is not None else []),
+    ):
         if getattr(old, name) != getattr(new, name):
-            raise UsageError(f"Run {old.run_id!r} exists with another {name}. Choose a new run_id.")
+            raise UsageError(
+                f"Run {old.run_id!r} exists with another value for {name}. Choose a new run_id."
+            )
 
 
 def _has_work(agent: "Agent[Any]", state: State) -> bool:

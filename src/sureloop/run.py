@@ -1,7 +1,9 @@
 """A run as its user sees it: a frozen value, made from the journal."""
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
 
 from sureloop.errors import UsageError
 from sureloop.events import Decided, Effect, Event, Outcome, Pending, Status
@@ -9,7 +11,7 @@ from sureloop.limits import Limits
 from sureloop.models.base import Usage
 from sureloop.report import next_step, report
 
-OutputT = TypeVar("OutputT", covariant=True)
+OutputT = TypeVar("OutputT", covariant=True, default=str)
 
 
 @dataclass(frozen=True)

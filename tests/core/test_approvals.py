@@ -3,11 +3,12 @@
 import asyncio
 import itertools
 import time
+import uuid
 from typing import Annotated
 
 import pytest
 from core.kit import Shop, outcomes, told
-from pydantic import AfterValidator, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 
 from sureloop import DecisionError, Denied, Handoff, Limits, UsageError, ask_person, clock, tool
 from sureloop.models import ToolCall
@@ -272,3 +273,20 @@ async def test_a_write_that_handed_off_did_not_happen():
     run = await agent.run("go")
     run = await agent.answer(run.id, run.pending[0].id, "No.", by="bob")
     assert (run.calls[0].took_effect, run.calls[1].outcome) == (False, "skipped")
+
+
+async def test_no_serializer_hides_a_value_and_unset_fields_stay_unset():
+    class Mail(BaseModel):
+        id: uuid.UUID = Field(default_factory=uuid.uuid4)
+        bcc: str = Field(exclude=True)
+        subject: str | None = None
+
+    @tool(effect="write")
+    def send(mail: Mail) -> list[str]:
+        return [str(mail.id), *sorted(mail.model_fields_set - {"id"})]
+
+    agent = Shop().agent(call("send", mail={"bcc": "eve"}), "end", tools=[send])
+    run = await agent.run("go")
+    shown = run.pending[0].args["mail"]
+    run = await agent.approve(run.id, run.pending[0].id, by="bob")
+    assert (shown["bcc"], run.calls[0].result) == ("eve", [shown["id"], "bcc"])

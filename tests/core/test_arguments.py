@@ -1,14 +1,16 @@
 """Guarantee 1: only listed tools run, with valid arguments, and results are checked."""
 
+import dataclasses
 import datetime as dt
 import enum
+import functools
 from decimal import Decimal
 from typing import Annotated, Literal
 
 import jsonschema
 import pytest
 from core.kit import outcomes, told
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from sureloop import Agent, Context, Tool, UsageError, tool
 from sureloop.models import Reply, ToolCall
@@ -244,3 +246,53 @@ def test_a_mistake_in_declaring_says_what_to_write(mistake, mend):
 
 def test_a_tool_stays_callable():
     assert echo(count=1).startswith("(1, ")
+
+
+async def test_a_before_validator_leaves_dates_possible_and_types_strict():
+    @tool(effect="read")
+    def book(day: Annotated[dt.date, BeforeValidator(str.strip)], seats: int) -> str:
+        return f"{day:%A} {seats}"
+
+    assert (await attempt(book, '{"day": "2027-01-04", "seats": 2}'))[1] == "Monday 2"
+    assert (await attempt(book, '{"day": "2027-01-04", "seats": "2"}'))[0].outcome == "invalid"
+
+
+async def test_a_dataclass_result_is_checked_too():
+    @dataclasses.dataclass
+    class Parcel:
+        state: Literal["shipped"]
+
+    @tool(effect="read")
+    def parcels(state: str) -> "list[Parcel]":
+        return [Parcel(state)]
+
+    assert (await attempt(parcels, '{"state": "shipped"}'))[0].outcome == "ok"
+    assert (await attempt(parcels, '{"state": "eaten"}'))[0].outcome == "bad_output"
+
+
+async def test_what_a_partial_binds_is_hidden_and_fixed():
+    def send(text: str, *, key: str) -> str:
+        """Send a message."""
+        return key
+
+    bound = tool(effect="read")(functools.partial(send, key="SECRET"))
+    assert (bound.name, bound.description) == ("send", "Send a message.")
+    assert "SECRET" not in str(bound.spec)
+    assert (await attempt(bound, '{"text": "", "key": "x"}'))[0].outcome == "invalid"
+
+
+def test_prose_after_the_parameters_reaches_the_model():
+    @tool(effect="read")
+    def find(order: str) -> str:
+        """Find an order.
+
+        Args:
+            order: Its number.
+
+        Returns:
+            The order.
+
+        Never guess a number.
+        """
+
+    assert find.description == "Find an order.\n\nNever guess a number."

@@ -99,7 +99,8 @@ async def test_a_childs_own_limit_is_an_error_and_its_outage_is_resumable():
     parent, _ = family(Shop(approval=False), [down, A], [ASK, "end"], limits=Limits(steps=1))
     run = await parent.run("go")
     assert (run.status, run.reason) == ("failed", "model_unavailable")
-    assert outcomes(await parent.resume(run.id)) == ["error"]
+    run = await parent.resume(run.id)
+    assert (outcomes(run), run.children[0].status) == (["error"], "cancelled")
     assert "stopped (steps). These of its calls took effect: refund." in told(parent)[0]
 
 

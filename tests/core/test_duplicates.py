@@ -2,11 +2,12 @@
 
 import uuid
 from decimal import Decimal
+from secrets import token_hex
 
 from core.kit import Shop, outcomes
-from pydantic import Field
+from pydantic import Field, SecretStr
 
-from sureloop import tool
+from sureloop import clock, tool
 from sureloop.testing import call
 
 A, B = call("refund", order="A"), call("refund", order="B")
@@ -61,3 +62,20 @@ async def test_a_write_of_an_earlier_run_in_the_conversation_needs_approval(stor
     first = await agent.run("go", conversation="c")
     assert (await agent.run("again", conversation="c")).pending[0].duplicate_of == first.calls[0].id
     assert (await agent.run("again", conversation="other")).status == "done"
+
+
+async def test_a_default_spelled_out_hides_no_repeat_and_secrets_differ():
+    @tool(effect="write", approval=False)
+    def pay(
+        pin: SecretStr, note: str = "", ref: str = Field(default_factory=token_hex)
+    ) -> None: ...
+
+    replies = call("pay", pin="1"), call("pay", pin="1", note=""), call("pay", pin="2"), "end"
+    assert outcomes(await Shop().agent(*replies, tools=[pay]).run("go")) == ["ok", "repeated", "ok"]
+
+
+async def test_an_expired_approval_is_no_twin(monkeypatch):
+    agent = Shop().agent(A, A)
+    await agent.run("go", conversation="c")
+    monkeypatch.setattr(clock, "offset", 90_000)
+    assert (await agent.run("again", conversation="c")).reason == "approval"

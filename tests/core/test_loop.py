@@ -15,7 +15,7 @@ import pytest
 from core.kit import Shop, eventually, told
 from pydantic import BaseModel
 
-from sureloop import Agent, Context, Limits, Run, UnknownRun, UsageError, events, tool
+from sureloop import Agent, Context, Limits, Run, UnknownRun, UsageError, ask_person, events, tool
 from sureloop.models import Planner
 from sureloop.testing import Scripted, ScriptError, call
 
@@ -201,3 +201,11 @@ def test_importing_loads_no_extra():
     heavy = "aiohttp asyncpg braintrust fastapi genai_prices jsonschema mcp rich temporalio typer"
     assert "sureloop.agent" in loaded
     assert not set(loaded) & {*heavy.split(), "opentelemetry"}
+
+
+def test_an_exit_from_a_listener_reaches_a_sync_caller():
+    with pytest.raises(SystemExit):
+        Shop().agent("end", on_event=lambda event: sys.exit()).run_sync("go")
+    agent = Shop().agent(call("ask_person", question="Who?"), "end", tools=[ask_person])
+    run = agent.run_sync("go")
+    assert agent.answer_sync(run.id, run.pending[0].id, "Ann", by="bob").output == "end"

@@ -1,47 +1,76 @@
-"""Claims as locks on bytes of a file, which the system frees the instant that a driver dies."""
+"""Claims as locks on bytes of a file, which the system frees the instant that a driver dies.
+
+A process loses its ordinary locks on a file when it closes any descriptor of it, as a tool that
+searches the folder would. Linux has locks that belong to one descriptor, so there we use those.
+"""
 
 import errno
 import fcntl
 import hashlib
 import os
+import struct
+import sys
 import threading
-import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass
+from io import FileIO
 
 from sureloop.errors import RunBusy
+
+_OWN_LOCKS = sys.platform == "linux"
+# The bytes that SQLite locks to say "in use", in the database and in its shared memory.
+_IN_USE = {"": (0x40000002, 510), "-shm": (128, 1)}
+
+
+def _lock(file: FileIO, kind: int, start: int, length: int = 1) -> None:
+    if sys.platform == "linux":
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, start, length, 0))
+    else:
+        operation = fcntl.LOCK_UN if kind == fcntl.F_UNLCK else fcntl.LOCK_EX | fcntl.LOCK_NB
+        fcntl.lockf(file, operation, length, start)
+
+
+def mark_in_use(database: str, until: ExitStack) -> None:
+    """Double SQLite's own locks. Without them, another process would remove the live log."""
+    for suffix, (start, length) in _IN_USE.items() if _OWN_LOCKS else ():
+        _lock(until.enter_context(FileIO(database + suffix)), fcntl.F_RDLCK, start, length)
 
 
 class FileLocks:
     """Locks across processes, or within this one if there is no `path`."""
 
+    _file: FileIO | None = None
+
     def __init__(self, path: str | None) -> None:
-        self._held: set[int] = set()  # A process's own locks never conflict, so it keeps count.
+        self._held: set[int] = set()  # A holder's own locks never conflict, so it keeps count.
         self._mutex = threading.Lock()
-        self._fd = None if path is None else os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        if self._fd is not None:
-            weakref.finalize(self, os.close, self._fd).atexit = False
+        if path:
+            self._file = FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+")
 
     def claim(self, key: str) -> "FileClaim":
         offset = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
         with self._mutex:
-            if offset in self._held or not self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, offset):
+            if offset in self._held or not self._lock(fcntl.F_WRLCK, offset):
                 raise RunBusy(f"A live process is driving {key}. Try again when it has finished.")
             self._held.add(offset)
         return FileClaim(self, offset)
 
     def release(self, offset: int) -> None:
         with self._mutex:
-            self._lock(fcntl.LOCK_UN, offset)
+            self._lock(fcntl.F_UNLCK, offset)
             self._held.discard(offset)
 
-    def forget(self) -> None:
-        """A forked child inherits none of its parent's locks."""
-        self._held, self._mutex = set(), threading.Lock()
+    def close(self) -> None:
+        if file := self._file:
+            self._file = None
+            file.close()
 
-    def _lock(self, operation: int, offset: int) -> bool:
+    __del__ = close
+
+    def _lock(self, kind: int, offset: int) -> bool:
         try:
-            if self._fd is not None:
-                fcntl.lockf(self._fd, operation, 1, offset)
+            if self._file:
+                _lock(self._file, kind, offset)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 return False

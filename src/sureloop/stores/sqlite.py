@@ -5,6 +5,7 @@ event loop. Syncing takes milliseconds, so one thread does it for all the runs t
 """
 
 import asyncio
+import atexit
 import contextlib
 import os
 import random
@@ -14,6 +15,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +23,7 @@ from sureloop.concurrency import spawn
 from sureloop.errors import StoreError
 from sureloop.events import FORMAT
 from sureloop.stores.base import Claim, Query, Store, Summary
-from sureloop.stores.locks import FileLocks
+from sureloop.stores.locks import FileLocks, mark_in_use
 
 T = TypeVar("T")
 
@@ -174,7 +176,8 @@ class SQLiteStore(Store):
             if self._file.st_size == 1:  # SQLite would take this for an empty database.
                 raise self._unusable(_NOT_A_STORE)
         db = sqlite3.connect(self.place, timeout=0, isolation_level=None, check_same_thread=False)
-        try:
+        with contextlib.ExitStack() as opened:
+            opened.callback(db.close)
             new = self._is_new(db)  # First of all, so that somebody else's file is left untouched.
             for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "secure_delete = ON"):
                 db.execute(f"PRAGMA {pragma}")
@@ -182,10 +185,11 @@ class SQLiteStore(Store):
                 with _transaction(db):
                     for statement in _SCHEMA.split(";") if self._is_new(db) else ():
                         db.execute(statement)
-        except BaseException:
-            db.close()
-            raise
-        weakref.finalize(self, db.close).atexit = False  # At exit a thread may still be using it.
+            if self.place != MEMORY:
+                self._is_new(db)  # A read, which opens the log.
+                mark_in_use(self.place, opened)
+            self._close = weakref.finalize(self, opened.pop_all().close)
+        self._close.atexit = False  # `_disconnect` does it, since a thread may still be at work.
         return db
 
     def _is_new(self, db: sqlite3.Connection) -> bool:
@@ -228,27 +232,34 @@ class SQLiteStore(Store):
     def _sync_log(self) -> str | None:
         """Sync every commit so far, or say why that cannot be done."""
         try:
-            # SQLite syncs whatever it moves out of the log, and only then removes the log.
-            with contextlib.suppress(FileNotFoundError), open(self.place + "-wal", "rb", 0) as log:
-                os.fsync(log)
+            with self._mutex:  # If the connection has been closed since, that synced it.
+                log = FileIO(self.place + "-wal") if self._db else None
+            if log:
+                with log:
+                    os.fsync(log)  # SQLite itself syncs whatever it moves out of the log.
             return None if os.path.samestat(self._file, os.stat(self.place)) else _REMOVED
         except FileNotFoundError:
             return _REMOVED
         except OSError:
             return _MENDS[sqlite3.SQLITE_IOERR]
 
+    def _disconnect(self) -> None:
+        """With the mutex held. The last process to do this moves the log into the file."""
+        if self._db and self.place != MEMORY:
+            self._db = None
+            self._close()
+
     def _before_fork(self) -> None:
         # A child that inherited the connection would believe that it holds the parent's locks.
         self._mutex.acquire()
-        if self._db and self.place != MEMORY:
-            self._db.close()
-            self._db = None
+        self._disconnect()
 
     def _after_fork(self, in_child: bool) -> None:
         if in_child:
             self._unsynced, self._syncing = [], False
-            if self._locks:
-                self._locks.forget()
+            if self._locks:  # Or the child would keep its parent's claims after the parent's death.
+                self._locks.close()
+            self._locks = None
         self._mutex.release()
 
 
@@ -280,6 +291,13 @@ def _index(db: sqlite3.Connection, run: Summary, *, new: bool) -> None:
 
 _stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()
 _forking = threading.local()
+
+
+@atexit.register
+def _leave_whole_files() -> None:
+    for store in list(_stores):
+        with store._mutex:
+            store._disconnect()
 
 
 def _before_fork() -> None:

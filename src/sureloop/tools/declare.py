@@ -2,31 +2,26 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import (
     TYPE_CHECKING,
-    Annotated,
     Any,
     Generic,
     ParamSpec,
     Protocol,
     TypeVar,
     get_args,
-    get_origin,
-    get_type_hints,
     runtime_checkable,
 )
-
-import docstring_parser
-from pydantic import Field, PydanticUserError, TypeAdapter
-from pydantic.fields import FieldInfo
-from typing_extensions import TypedDict
 
 from sureloop.errors import Handoff, UsageError
 from sureloop.events import Effect
 from sureloop.models.base import ToolSpec
 from sureloop.run import Call
+from sureloop.tools import signatures
+from sureloop.tools.results import ResultType
 from sureloop.tools.schema import Args, Schema, TypedSchema
 
 if TYPE_CHECKING:
@@ -74,7 +69,8 @@ class Tool(Generic[P, R]):
     reconcile: Callable[[Context, Any], Any] | None = None
     repeatable: bool = False
     strict: bool = True
-    function: Callable[P, R] | None = field(default=None, repr=False)  # Set by `@tool`.
+    function: Callable[P, R] | None = field(default=None, repr=False)  # Set by `@tool`,
+    returns: Any = field(default=None, repr=False)  # as is this. Else `execute`'s annotation.
     child: "Agent[Any] | None" = field(default=None, repr=False)  # Set by `Agent.as_tool`.
 
     def __post_init__(self) -> None:
@@ -92,11 +88,9 @@ class Tool(Generic[P, R]):
         self.spec = ToolSpec(self.name, self.description, self.schema.json_schema)
         self.is_async = inspect.iscoroutinefunction(self.function or self.execute)
         self.takes_context = len(inspect.signature(self.execute).parameters) > 1
-        try:
-            returns = _hints(self.function or self.execute, owner).get("return", Any)
-            self.returns: TypeAdapter[Any] = TypeAdapter(returns)
-        except PydanticUserError:
-            raise UsageError(f"{owner}: its return type must be one that JSON can hold.") from None
+        if self.returns is None:
+            self.returns = signatures.hints_of(self.execute, {}, owner).get("return", Any)
+        self.result_type = ResultType(self.returns, owner)
 
     def _check_options(self) -> None:
         read = self.effect == "read"
@@ -161,13 +155,19 @@ def tool(
         raise UsageError(f"A tool must say what it does: write {HOW_TO_DECLARE}.")
 
     def declare(function: Callable[P, R]) -> Tool[P, R]:
-        tool_name = name or getattr(function, "__name__", "")
-        description, parameters, execute = _read(function, f"Tool {tool_name}")
+        tool_name = name or getattr(signatures.underlying(function), "__name__", "")
+        scope = dict(sys._getframe(1).f_locals)
+        read = signatures.read(function, Context, scope, f"Tool {tool_name}")
+        call: Callable[..., R] = function
+
+        def with_context(args: Args, ctx: Context) -> R:
+            return call(**args, **dict.fromkeys(read.contexts, ctx))
+
         return Tool(
             tool_name,
-            description,
-            parameters,
-            execute,
+            read.description,
+            read.parameters,
+            with_context if read.contexts else lambda args: call(**args),
             effect=effect,
             approval=approval,
             approver=approver,
@@ -179,52 +179,10 @@ def tool(
             repeatable=repeatable,
             strict=strict,
             function=function,
+            returns=read.returns,
         )
 
     return declare
-
-
-def _read(function: Callable[..., Any], owner: str) -> tuple[str, Any, Callable[..., Any]]:
-    """A function's description, the type of its arguments, and how to call it with them."""
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise UsageError(f"{owner} is a generator. Return its result instead.")
-    doc = docstring_parser.parse(inspect.getdoc(function) or "")
-    described = {parameter.arg_name: parameter.description for parameter in doc.params}
-    hints = _hints(function, owner)
-    fields: dict[str, Any] = {}
-    contexts = []
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise UsageError(f"{owner}: a model passes values by name, so {name} must take one.")
-        if name not in hints:
-            raise UsageError(f"{owner}: give {name} a type, as in `{name}: str`.")
-        hint, default = hints[name], parameter.default
-        if Context in (hint, *get_args(hint)):
-            contexts.append(name)
-            continue
-        notes = [Field(description=described[name])] if described.get(name) else []
-        if default is not parameter.empty:
-            notes.append(default if isinstance(default, FieldInfo) else Field(default=default))
-        fields[name] = Annotated[(hint, *notes)] if notes else hint
-
-    def with_context(args: Args, ctx: Context) -> Any:
-        return function(**args, **dict.fromkeys(contexts, ctx))
-
-    execute = with_context if contexts else lambda args: function(**args)
-    parameters = TypedDict("Arguments", fields)  # type: ignore[misc]
-    return (doc.description or "").strip(), parameters, execute
-
-
-def _hints(function: Callable[..., Any], owner: str) -> dict[str, Any]:
-    while not inspect.isroutine(function):  # A partial, or an object that is called.
-        function = getattr(function, "func", None) or type(function).__call__
-    try:
-        hints = get_type_hints(function, include_extras=True)
-    except NameError as error:
-        raise UsageError(f"{owner}: define {error.name} at the top level of its module.") from None
-    if getattr(get_origin(hints.get("return")), "__name__", "") in ("Awaitable", "Coroutine"):
-        hints["return"] = get_args(hints["return"])[-1]
-    return hints
 
 
 @tool(effect="read")

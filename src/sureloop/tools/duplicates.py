@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sureloop import clock
 from sureloop.calls import CallState
 from sureloop.state import State
 
@@ -18,7 +19,7 @@ class Twin:
 
 
 def marks_of(tool: str, given: dict[str, Any], record: dict[str, Any]) -> list[str]:
-    """Fingerprints with and without the defaults, of which a timestamp differs every time."""
+    """Fingerprints with and without the defaults, of which today's date differs from day to day."""
     forms = {json.dumps([tool, _same(record, shape)], sort_keys=True) for shape in (record, given)}
     return sorted(hashlib.blake2b(form.encode(), digest_size=12).hexdigest() for form in forms)
 
@@ -47,7 +48,7 @@ def find_twin(
     ]
     reply = state.turns[-1].calls
     for twin in twins:
-        if twin.open:
+        if twin.open and not twin.expired(clock.now()):
             return Twin(twin, repeats=True, blocks=twin not in reply)
     landed = [twin for twin in twins if twin.landed]
     if not landed:

@@ -5,9 +5,6 @@ import random
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
-
 from sureloop import clock
 from sureloop.calls import IN_DOUBT, CallState
 from sureloop.children import delegate, tell_parent
@@ -25,10 +22,10 @@ from sureloop.errors import (
 )
 from sureloop.events import Attempted, Effect, Finished, HandedOff, Outcome, Retrying
 from sureloop.journal import Journal
-from sureloop.limits import MAX_TEXT_CHARS
-from sureloop.text import clean, dumps, shorten, text_of
+from sureloop.text import text_of
 from sureloop.tools.declare import EFFECTS, Context, Tool
 from sureloop.tools.gates import EXPIRED, Refused, clear, recorded_args
+from sureloop.tools.results import BadOutput
 from sureloop.tools.schema import Invalid
 
 KEY_SECONDS = 3600  # For how long a service is trusted to remember an idempotency key.
@@ -130,7 +127,7 @@ class _Execution:
             await driver.record(HandedOff(call=call.id, tool=call.tool, text=text_of(error)))
             return None
         answered = isinstance(error, ToolError | Handoff)
-        outcome, text, detail = _explain(error, tool)
+        outcome, text, detail = _explain(error)
         temporary = isinstance(error, Unavailable | TimeoutError) or (self.write and not answered)
         if temporary and call.runnable and call.failures < tool.retries and self.may_retry():
             delay = round(min(0.2 * 2 ** min(call.failures, 8), 30) * random.uniform(0.5, 1), 3)
@@ -163,9 +160,9 @@ class _Execution:
         assert self.tool is not None
         outcome: Outcome = "ok"
         try:
-            result, detail = _as_json(self.tool, value), None
-        except Exception as error:
-            outcome, detail = "bad_output", _mismatch(error)
+            result, detail = self.tool.result_type.as_json(value), None
+        except BadOutput as error:
+            outcome, detail = "bad_output", str(error)
             result = "The tool's result was malformed, and is withheld."
             result += " The change itself took effect." if self.write else ""
         return self.finished(outcome, result, detail, landed=self.write or None)
@@ -251,40 +248,12 @@ class _Execution:
             log.warning("run=%s a late result could not be recorded: %s", driven.run_id, error)
 
 
-def _explain(error: BaseException, tool: Tool[..., Any]) -> tuple[Outcome, str, str | None]:
+def _explain(error: BaseException) -> tuple[Outcome, str, str | None]:
     """The outcome, what the model is told, and what only the developer is."""
     if isinstance(error, ToolError):
         return error.outcome, text_of(error), type(error).__name__
     if isinstance(error, InDoubt):
         return "error", text_of(error), "InDoubt"
     if isinstance(error, TimeoutError):
-        return "timeout", f"The tool gave no result within {tool.timeout:g} s.", None
+        return "timeout", "The tool gave no result in time.", None
     return "error", f"The tool raised {type(error).__name__}.", describe(error)
-
-
-def _as_json(tool: Tool[..., Any], value: Any) -> Any:
-    valid = tool.returns.validate_python(value)
-    if type(valid) is str:
-        return shorten(clean(valid), MAX_TEXT_CHARS)
-    # Pydantic does not validate an instance again, though it may be half built or since changed.
-    _require_whole(valid)
-    data = dumps(tool.returns.dump_python(valid, by_alias=True, warnings="error"))
-    if len(data) > MAX_TEXT_CHARS and len(text := data.decode()) > MAX_TEXT_CHARS:
-        return shorten(text, MAX_TEXT_CHARS)
-    return from_json(data)
-
-
-def _require_whole(value: Any) -> None:
-    if isinstance(value, BaseModel):
-        for name in type(value).model_fields:
-            _require_whole(vars(value)[name])
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            _require_whole(item)
-
-
-def _mismatch(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return f"the result does not fit the return type ({type(error).__name__})"
-    first = error.errors()[0]
-    return shorten(f"result{''.join(f'.{step}' for step in first['loc'])}: {first['type']}", 200)

@@ -62,7 +62,7 @@ async def _admission(driver: Driver, call: CallState) -> Admitted:
         _check_order(driver, call)
     await _check_permit(driver, tool, call, args, key)
     if tool.effect != "read":
-        marks = marks_of(tool.name, given, tool.schema.identity(values, record))
+        marks = marks_of(tool.name, given, tool.schema.identity(given, values))
         twin = await _check_twin(driver, tool, call, marks)
     ask = twin or await _needs_approval(driver, tool, call, args, key)
     if not (ask or tool.permit or tool.approval):  # No gate has had the chance to change them.

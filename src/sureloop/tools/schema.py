@@ -4,17 +4,19 @@ import json
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import ErrorDetails, to_jsonable_python
+from pydantic_core import ErrorDetails
 
 from sureloop.errors import UsageError
 from sureloop.limits import MAX_NESTING, MAX_TEXT_CHARS
 from sureloop.text import dumps, shorten
+from sureloop.tools.records import common, pin, record_of
 
 _MAX_PROBLEMS = 8
 
@@ -50,21 +52,22 @@ class Schema(ABC):
         except Exception as error:  # From the user's own validator, so its text may be secret.
             raise Invalid(f"Checking the values raised {type(error).__name__}.") from None
 
-    def identity(self, values: Any, record: Any) -> Any:
-        """The record, spelled so that equal values compare equal."""
-        return record
+    def identity(self, given: Any, values: Any) -> Any:
+        """A record that is equal for equal arguments, whatever defaults were made afresh."""
+        again, _ = self.validate(given)
+        return common(record_of(values, comparable=True), record_of(again, comparable=True))
 
-    def restore(self, given: Any, record: Any) -> Any:
-        """The values behind a record: exactly those, or else `Invalid`.
+    def restore(self, given: Any, record: Any, *, exact: bool = True) -> Any:
+        """The values behind a record: if `exact`, those or else `Invalid`.
 
         They are made from what the model gave, because a validator may change a value each time
         that it passes. The record supplies the defaults that would now come out differently.
         """
         values, again = self.validate(given)
         if again != record:
-            values, again = self.validate(_overlay(record, given))
-        if again != record:
-            raise Invalid("The schema has changed, and no longer gives the recorded values.")
+            values, again = self.validate(pin(given, again, record))
+        if exact and again != record:
+            raise Invalid("The tool's schema or a validator no longer gives the recorded values.")
         return values
 
 
@@ -73,6 +76,9 @@ class _Closed(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def generator_schema(self, schema: Any) -> dict[str, Any]:
+        raise PydanticUserError("An iterator can be read only once, unlike a list", code=None)
 
     def _update_class_schema(self, json_schema: dict[str, Any], cls: Any, config: Any) -> None:
         super()._update_class_schema(json_schema, cls, config)
@@ -98,29 +104,28 @@ class TypedSchema(Schema):
 
     def _validate(self, data: Any) -> tuple[Any, Any]:
         try:
-            values = self._adapter.validate_json(dumps(data), strict=self._strict, extra="forbid")
+            values = self._values(data)
         except ValidationError as error:
             raise invalid(map(self._problem, error.errors(include_url=False))) from None
-        record = self._plain(values, str)
-        if not self._strict and not _finite(record):
-            raise Invalid("Numbers must be finite.")
-        return values, record
+        return values, record_of(values, on_infinite=None if self._strict else _refuse_infinite)
 
-    def identity(self, values: Any, record: Any) -> Any:
-        return self._plain(values, lambda amount: str(amount.normalize()))
+    def _values(self, data: Any) -> Any:
+        try:
+            return self._adapter.validate_json(dumps(data), strict=self._strict, extra="forbid")
+        except ValidationError:
+            # Behind a "before" validator Pydantic no longer sees JSON, and would refuse any date
+            # or set. There the JSON Schema keeps the types strict instead.
+            if not (self._second_opinion and self._second_opinion.is_valid(data)):
+                raise
+        return self._adapter.validate_json(dumps(data), strict=False, extra="forbid")
 
-    def _plain(self, values: Any, spell: Callable[[Decimal], str]) -> Any:
-        def plain(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: plain(item) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return list(map(plain, value))
-            if isinstance(value, set | frozenset):  # Its order differs between processes.
-                return sorted(map(plain, value), key=dumps)
-            return spell(value) if isinstance(value, Decimal) else value
+    @cached_property
+    def _second_opinion(self) -> Any:
+        if not re.search("'function-(before|wrap)'", str(self._adapter.core_schema)):
+            return None
+        from jsonschema import Draft202012Validator
 
-        dumped = self._adapter.dump_python(values, by_alias=True, warnings=False)
-        return to_jsonable_python(plain(dumped))
+        return Draft202012Validator(self.json_schema)
 
     def _problem(self, error: ErrorDetails) -> tuple[Sequence[object], str]:
         if error["type"] == "extra_forbidden":
@@ -195,6 +200,10 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=_number, parse_constant=_number, object_pairs_hook=_object)
 
 
+def _refuse_infinite() -> None:
+    raise Invalid("Numbers must be finite.")  # Without strictness, "nan" converts.
+
+
 def _inside(data: Any) -> Iterable[Any]:
     return data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
 
@@ -204,15 +213,3 @@ def _depth(data: Any) -> int:
     while level := [item for item in level if isinstance(item, dict | list)]:
         depth, level = depth + 1, [inner for item in level for inner in _inside(item)]
     return depth
-
-
-def _finite(data: Any) -> bool:
-    return math.isfinite(data) if isinstance(data, float) else all(map(_finite, _inside(data)))
-
-
-def _overlay(record: Any, given: Any) -> Any:
-    if isinstance(record, dict) and isinstance(given, dict):
-        return record | {key: _overlay(record.get(key), item) for key, item in given.items()}
-    if isinstance(record, list) and isinstance(given, list) and len(record) == len(given):
-        return list(map(_overlay, record, given))
-    return given
