@@ -4,10 +4,7 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Literal
-
-from pydantic import PydanticUserError
 
 from sureloop import events as ev
 from sureloop.calls import CallState
@@ -78,7 +75,7 @@ def of_result(tool: Tool[..., Any] | None, then: ev.Finished) -> Found:
     cut = isinstance(then.result, str) and _SHORTENED.search(then.result[-100:])
     if tool is None or tool.child or then.outcome != "ok" or cut:
         return []
-    for error in _results_of(tool).iter_errors(then.result):
+    for error in tool.result_type.schema.iter_errors(then.result):
         if not (error.instance is None and error.validator_value == "number"):  # That was a NaN.
             why = shorten(error.message, 200)
             return [("result", f"A result of {tool.name} no longer fits its return type: {why}.")]
@@ -118,14 +115,3 @@ def _change(old: Any, new: Any) -> str:
     start = max(len(os.path.commonprefix(texts)) - 30, 0)  # noqa: RUF071 (These are no paths.)
     was, now = (json.dumps(text[start : start + 100], ensure_ascii=False) for text in texts)
     return f"{was} is now {now}"
-
-
-@lru_cache(maxsize=64)
-def _results_of(tool: Tool[..., Any]) -> Any:
-    """A result is recorded as it was serialised, which its own type need not be able to read."""
-    from jsonschema import Draft202012Validator  # Slow to load, and most tests never replay.
-
-    try:
-        return Draft202012Validator(tool.returns.json_schema(mode="serialization"))
-    except PydanticUserError:
-        return Draft202012Validator({})
