@@ -43,11 +43,12 @@ class State:
 
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
         self.calls: dict[str, CallState] = {}
+        self._former_calls: dict[str, CallState] = {}
         self.refold(events)
 
     def refold(self, events: Iterable[ev.Event]) -> None:
         """Start again from these events. Whoever holds a CallState sees it change in place."""
-        self._former_calls, self.calls = self.calls, {}
+        self._former_calls, self.calls = self._former_calls | self.calls, {}
         self.events: list[ev.Event] = []
         self.turns: list[Turn] = []
         self.open_calls: list[CallState] = []  # Always of the last turn.
@@ -72,9 +73,10 @@ class State:
         self._repeats: dict[object, int] = {}
         for event in events:
             self.apply(event)
-        for call_id in self._former_calls.keys() - self.calls.keys():
-            self._former_calls[call_id].close("cancelled", None)  # Its reply was never committed.
-        self._former_calls = {}
+        for call in self._former_calls.values():
+            call.close(
+                "cancelled", None
+            )  # Its reply was not committed, unless it is applied again.
 
     def apply(self, event: ev.Event) -> list[CallState]:
         """Fold in one event, and return the calls that it gave an outcome."""
@@ -123,7 +125,7 @@ class State:
         self._unusable_before = self._unusable_in_a_row()
         for proposal in reply.calls:
             call = CallState(proposal.id, proposal.tool, proposal, self.steps)
-            if former := self._former_calls.get(proposal.id):
+            if former := self._former_calls.pop(proposal.id, None):
                 former.__dict__, call = call.__dict__, former
             self.calls[proposal.id] = call
         self.open_calls = [self.calls[proposal.id] for proposal in reply.calls]

@@ -264,7 +264,7 @@ class SQLiteStore(Store):
 
 
 def _create_private(path: Path) -> None:
-    if not path.parent.exists():
+    if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if path.match(DEFAULT_PATH):
             path.with_name(".gitignore").write_text("*\n")
