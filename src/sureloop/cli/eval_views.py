@@ -14,8 +14,7 @@ def say_eval(result: Eval) -> None:
     if len(stats) > 1:
         _say_grid(result)
     _say_failures(result)
-    each = f"{len(result.cases)} cases, {result.trials_per_case} trial(s) each"
-    say((f"Eval {result.id}", "bold"), f" of {result.suite}: {each}")
+    say((f"Eval {result.id}", "bold"), f" of {result.suite}: {result.size}")
     columns = [_figures(result, variant, figures) for variant, figures in stats.items()]
     rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
     say_table(["", *stats], rows)

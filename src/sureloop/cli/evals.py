@@ -1,6 +1,7 @@
 """`sureloop eval` and `sureloop report`."""
 
 import copy
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -38,7 +39,8 @@ class _RunByDefault(TyperGroup):
 eval_ = typer.Typer(
     cls=_RunByDefault,
     no_args_is_help=True,
-    help="Score an agent on what it really does.\n\n`eval SUITE` is short for `eval run SUITE`.",
+    help="Score an agent on what it really does.\n\n"
+    "`eval SUITE` is short for `eval run SUITE`. For its options, see `eval run --help`.",
 )
 
 TagOpt = Annotated[str | None, Option("--tag", metavar="TAG", help="Only cases with this tag.")]
@@ -205,7 +207,7 @@ def _progress() -> Iterator[dict[str, Any]]:
     bar = progress.Progress(
         *columns, console=console(sys.stderr), transient=True, disable=not sys.stderr.isatty()
     )
-    task, done, planned = bar.add_task(""), 0, 0
+    task, done, planned = bar.add_task("", total=None), 0, 0
 
     async def on_start(result: "Eval") -> None:
         nonlocal done, planned
@@ -333,6 +335,7 @@ def report(
 
     start, end = (moment.timestamp() if moment else None for moment in (since, until))
     query = Query(agent=agent, user=user, since=start, until=end, limit=limit)
+    gc.disable()  # Summaries hold no cycles, and looking for some would take half of the time.
     patterns = run_sync(find_patterns(existing_store(store), query))
     if as_json:
         say_json(patterns)

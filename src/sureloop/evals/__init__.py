@@ -1,5 +1,6 @@
 """Scores from what really happened: the calls, the end state, and then the answer."""
 
+from sureloop.evals.braintrust import to_braintrust
 from sureloop.evals.cases import Case, load_cases
 from sureloop.evals.judges import from_autoevals, judge
 from sureloop.evals.patterns import Pattern, Patterns, find_patterns
@@ -29,4 +30,5 @@ __all__ = [
     "load_cases",
     "read_eval",
     "task_success",
+    "to_braintrust",
 ]

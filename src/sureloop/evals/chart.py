@@ -14,7 +14,6 @@ def svg(result: Eval) -> str:
     left = 32 + 8 * max(map(len, names.values()))
     width, bottom = left + _BAR + 130, _TOP + _ROW * len(names)
     title = f"{visible(result.suite)}: {visible(result.scorers[0])}"
-    about = f"{len(result.cases)} cases, {result.trials_per_case} trial(s) each, 95% intervals"
 
     def text(x: float, y: float, words: str, more: str = "") -> str:
         return f'<text x="{x:.0f}" y="{y:.0f}" {more}>{escape(words)}</text>'
@@ -25,7 +24,7 @@ def svg(result: Eval) -> str:
         f"<title>{escape(title)}</title>",
         '<rect width="100%" height="100%" rx="8" fill="#fff"/>',
         text(16, 26, title, 'font-size="16" font-weight="600"'),
-        text(16, 46, about, 'fill="#59636e"'),
+        text(16, 46, f"{result.size}, 95% intervals", 'fill="#59636e"'),
     ]
     for percent in range(0, 101, 25):
         x = left + _BAR * percent / 100

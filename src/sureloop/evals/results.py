@@ -121,6 +121,12 @@ class Eval:
         return len(self.variants) * len(self.cases) * self.trials_per_case
 
     @property
+    def size(self) -> str:
+        """Such as "36 cases, 1 trial each"."""
+        cases, trials = len(self.cases), self.trials_per_case
+        return f"{cases} case{'s' * (cases != 1)}, {trials} trial{'s' * (trials != 1)} each"
+
+    @property
     def complete(self) -> bool:
         """Whether every trial has been scored."""
         return sum(not trial.error for trial in self.trials) == self.planned
