@@ -77,6 +77,8 @@ class _Execution:
             return await delegate(self.driver, call)
         if call.attempts and not self.may_retry():
             return await self.fail("error", "The attempt was interrupted.")
+        state = self.driver.state
+        last_write = state.last_write
         try:
             cleared = await clear(self.driver, call)
         except Refused as refused:
@@ -89,7 +91,11 @@ class _Execution:
         intent = Attempted(
             call=call.id, tool=call.tool, attempt=call.attempts + 1, effect=self.effect
         )
-        if await self.driver.record(intent, when=lambda: call.runnable) and not call.child:
+
+        def still_clear() -> bool:  # A late result may have made this call a duplicate.
+            return call.runnable and state.last_write is last_write
+
+        if await self.driver.record(intent, when=still_clear) and not call.child:
             await self.attempt(*cleared)
         return None
 
