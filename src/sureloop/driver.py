@@ -131,24 +131,20 @@ class Driver:
         self.journal.check_claim()
 
     async def kin(self) -> list[State]:
-        """The other runs whose writes this one must not repeat: its conversation and its tree."""
+        """The runs whose writes this one must not repeat: its conversation and its tree."""
         root = self
         while root.parent:
             root = root.parent
         states = [*root.earlier, *root.later, root.state]
         for state in states:
-            for call in state.delegations:
-                if call.child and call.child != self.journal.run_id:
-                    if not (child := root._descendants.get(call.child)):
-                        child = root._descendants[call.child] = Journal(
-                            root.journal.store, call.child
-                        )
-                    if not child.state.ended or child.state.pending:
-                        await child.refresh()
-                    states.append(child.state)
-            if state is root.state and root is not self:
-                states.append(self.state)
-        return [state for state in states if state is not self.state]
+            states += [await root._descendant(call.child or "") for call in state.delegations]
+        return states
+
+    async def _descendant(self, run_id: str) -> State:
+        journal = self._descendants.setdefault(run_id, Journal(self.journal.store, run_id))
+        if not journal.state.ended or journal.state.pending:
+            await journal.refresh()
+        return journal.state
 
 
 class _Bell:

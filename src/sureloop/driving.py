@@ -137,13 +137,8 @@ async def create(agent: "Agent[Any]", journal: Journal, new: Started) -> bool:
 
 
 def check_same(old: Started, new: Started) -> None:
-    for name in (
-        "agent",
-        "user",
-        "text",
-        "conversation",
-        *(["tools"] if new.tools is not None else []),
-    ):
+    narrowed = [] if new.tools is None else ["tools"]
+    for name in ("agent", "user", "text", "conversation", *narrowed):
         if getattr(old, name) != getattr(new, name):
             raise UsageError(
                 f"Run {old.run_id!r} exists with another value for {name}. Choose a new run_id."

@@ -39,9 +39,10 @@ def find_twin(
     state: State, kin: Sequence[State], call: CallState, marks: Sequence[str]
 ) -> Twin | None:
     """An identical write, in this run or its kin, that is still open or that took effect."""
+    others = [run for run in kin if run.events and run.started.run_id != state.started.run_id]
     twins = [
         twin
-        for run in (*kin, state)
+        for run in (*others, state)
         for mark in marks
         for twin in run.writes.get(mark, ())
         if twin.id != call.id
