@@ -1,6 +1,6 @@
 """What the loop and a model say to each other, whatever the protocol."""
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -37,14 +37,18 @@ class Usage:
 
 
 class Encodable:
-    """A frozen value that remembers its wire forms, so that each is made once."""
+    """A frozen value that remembers its wire forms, under keys that name none of its fields."""
 
-    def encoded(self, key: Hashable, encode: Callable[[Self], bytes]) -> bytes:
-        try:
-            wire: bytes = self.__dict__["_wire"][key]
-        except KeyError:
-            wire = self.__dict__.setdefault("_wire", {})[key] = encode(self)
+    def encoded(self, key: str, encode: Callable[[Self], bytes]) -> bytes:
+        wire: bytes | None = self.__dict__.get(key)
+        if wire is None:
+            wire = self.__dict__[key] = encode(self)
         return wire
+
+
+def encoded_already(values: Sequence[Encodable], key: str) -> list[bytes]:
+    """Each value's wire form, or b"" where it has none yet."""
+    return [value.__dict__.get(key, b"") for value in values]
 
 
 @dataclass(frozen=True)

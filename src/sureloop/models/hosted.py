@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from sureloop.concurrency import in_thread, invoke
 from sureloop.errors import Failure, ModelError, UsageError
 from sureloop.models import json_mode, prices
-from sureloop.models.base import Message, Reply, Request, Results, ToolSpec, Usage
+from sureloop.models.base import Message, Reply, Request, Results, ToolSpec, Usage, encoded_already
 from sureloop.models.faults import Fault, one_line
 from sureloop.models.providers import PROVIDERS, Provider, first_set, provider_at
 from sureloop.models.transport import Endpoint, Timeout
@@ -286,26 +286,28 @@ class Hosted(ABC):
 
     def _history(self, messages: Sequence[Message], as_json: bool) -> list[bytes]:
         key = f"{self.protocol} {as_json} {self.name}"
-        parts: list[bytes] = []
+        parts = encoded_already(messages, key)
         ids = CallIds(messages, self.name)
 
         def encode(message: Message) -> bytes:
             if as_json:
                 message = json_mode.as_plain(message)
             if isinstance(message, Results):
-                return self._encode_results(message, ids.at(len(parts) - 1))
+                return self._encode_results(message, ids.at(position - 1))
             if isinstance(message, Reply):
                 own = message.model == self.name and isinstance(message.native, dict)
                 native = message.native.get(self.protocol) if own else None
                 return self._encode_reply(
-                    message, ids.at(len(parts)) if message.calls else (), native
+                    message, ids.at(position) if message.calls else (), native
                 )
             return dumps(
                 {"role": "user", "content": message.text if message.text.strip() else EMPTY}
             )
 
-        for message in messages:
-            parts.append(message.encoded(key, encode))
+        position = 0
+        for _ in range(parts.count(b"")):  # Usually just the last two.
+            position = parts.index(b"", position)
+            parts[position] = messages[position].encoded(key, encode)
         return parts
 
     # Prices.

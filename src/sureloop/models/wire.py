@@ -132,10 +132,8 @@ class CallIds:
 
     def at(self, position: int) -> list[str]:
         def choose(reply: Reply) -> bytes:
-            for earlier in self._messages[self._scanned : position]:
-                if isinstance(earlier, Reply):
-                    for call in earlier.calls:
-                        self._used.add(call.provider_id)
+            since = self._messages[self._scanned : position]
+            self._used |= {c.provider_id for m in since if type(m) is Reply for c in m.calls}
             self._scanned = position
             fresh = {call.provider_id for call in reply.calls if call.provider_id} - self._used
             return b"own" if len(fresh) == len(reply.calls) else b""
