@@ -22,6 +22,20 @@ class Slow:
 agent = Agent("slow", model=Slow())
 """
 
+# A signal to another thread wakes no blocked read, like one that lands just before the read.
+UNHEARD = """
+import os, signal, threading, time
+from desk import agent
+
+def ring():
+    while not os.path.exists("ring"):
+        time.sleep(0.02)
+    time.sleep(0.2)
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+threading.Thread(target=ring, daemon=True).start()
+"""
+
 
 def test_every_kind_of_wait_is_decided_inline(sh):
     script = sh.script(
@@ -130,6 +144,14 @@ def test_chat_outlives_ctrl_c_at_a_question(sh):
     terminal.expect("hello (5 messages)")
     terminal.reply("> ", "exit")
     assert (terminal.wait(), sh.ledger) == (0, [])
+
+
+def test_a_question_notices_a_ctrl_c_that_did_not_wake_it(sh):
+    (sh.folder / "unheard.py").write_text(UNHEARD)
+    terminal = sh.terminal("run", "unheard.py", sh.script(PAY_A))
+    terminal.expect(CHOICE)
+    (sh.folder / "ring").touch()
+    assert (terminal.wait(), sh.ledger) == (130, [])
 
 
 def test_delete_asks_first(sh):

@@ -121,6 +121,9 @@ def ask(prompt: str) -> str | None:
         ended = not os.read(0, 4096)
     termios.tcflush(0, termios.TCIFLUSH)
     say(prompt, file=sys.stderr, end="")
+    # Python would miss a Ctrl-C that lands just before it blocks, so it blocks only briefly.
+    while not ended and not select.select([0], [], [], 0.1)[0]:
+        pass
     if not ended and (line := sys.stdin.buffer.readline()):
         return line.decode(sys.stdin.encoding, errors="replace").strip()
     note()
