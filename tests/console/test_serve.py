@@ -94,9 +94,10 @@ def test_a_restart_after_a_kill_resumes_reads_and_doubts_writes(monkeypatch):
 
 
 def test_the_demo_opens_on_the_support_desk_and_a_viewer_reads_its_store():
-    with command("demo", "--serve", "--model", "planner") as (_, client):
+    with command("demo", "--serve", "--model", "planner", "--user", "pat") as (_, client):
         assert "Cancel the subscription for jane@co.com" in client.get("/runs").text
         run = client.start("Cancel the subscription for jane@co.com")
+        assert run["user"] == "pat"
     with command("serve", "--port", "0") as (_, client):
         assert "update_subscription" in client.get("/").text
         assert client.decide(run, "approve").status_code == 403

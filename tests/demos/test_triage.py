@@ -116,7 +116,12 @@ async def test_an_empty_or_oversized_request_is_refused_before_there_is_a_run(tm
     words = "run", "triage", text, "--model", "planner", "--store", "runs.db"
     done = subprocess.run([program, *words], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "The request" in done.stderr) == (2, True)
-    assert await build(tmp_path).runs() == []
+    agent = build(tmp_path)
+    with pytest.raises(UsageError, match="The request"):
+        await agent.run(text)
+    with pytest.raises(UsageError, match="The request"):
+        agent.run_sync(text)
+    assert await agent.runs() == []
 
 
 async def test_the_summary_cites_its_sources_and_is_posted_once_approved(tmp_path):

@@ -67,7 +67,7 @@ def demo(
     if serve:
         from sureloop.cli.serve import serve_agents
 
-        return serve_agents([agent])
+        return serve_agents([agent], user=user)
     commands = Commands(agent.store, o.flags(trace=trace, trace_content=trace_content))
     session = _DemoSession(agent, commands, yes=yes, as_json=as_json, file=sys.stdout)
     requests = chosen.requests(options)

@@ -29,9 +29,8 @@ def mcp(
         loaded = load_agent(
             agent, model=model, store=store, trace=trace, trace_content=trace_content
         )
-    admit = None
     if demo := demo_of(loaded):
-        user, admit = user or demo.user, demo.admit
+        user = user or demo.user
     # The client chose this folder, so the person who decides must be told where the store is.
     flags = ["--store", loaded.store.place] if isinstance(loaded.store, SQLiteStore) else []
-    as_server(loaded, user=user, inbox=inbox, flags=flags, admit=admit).run()
+    as_server(loaded, user=user, inbox=inbox, flags=flags).run()

@@ -101,26 +101,19 @@ def serve_agents(
 
     from sureloop.cli.agents import demo_of, existing_store
     from sureloop.concurrency import run_sync
-    from sureloop.console import Console, Person
+    from sureloop.console import Console
     from sureloop.demos import Options
     from sureloop.stores import Query
 
-    demos = {agent.name: demo for agent in agents if (demo := demo_of(agent))}
-
-    def admit(person: Person, name: str, text: str) -> None:
-        if name in demos:
-            demos[name].admit(text)
-
     opened = agents[0].store if agents else existing_store(store)
     run_sync(opened.find(Query(limit=1)))  # A store that cannot be used says so now.
-    first = next(iter(demos.values()), None)
+    first = next(filter(None, map(demo_of, agents)), None)
     console = Console(
         *agents,
         store=None if agents else opened,
         token=os.environ.get("SURELOOP_TOKEN") or None,
         operator=user or (first.user if first else options.login()),
         hosts=[host, *hosts],
-        admit=admit,
         examples=first.requests(Options()) if first and len(agents) == 1 else (),
         drive=drive,
     )

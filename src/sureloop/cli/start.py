@@ -88,9 +88,8 @@ def start(
     session: Session, text: str, user: str | None, run_id: str | None = None, **options: Any
 ) -> Run[Any]:
     """Start a run, and take it as far as it goes here."""
-    if session.demo:
-        session.demo.admit(text)
-        user = session.demo.user if user is None else user
+    if session.demo and user is None:
+        user = session.demo.user
     run_id = new_run_id() if run_id is None else run_id
     verb = session.agent.run(text, user=user, run_id=run_id, **options)
     return session.attend(session.do(run_id, verb))

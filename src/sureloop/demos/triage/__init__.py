@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from sureloop import Agent, Limits, UsageError
+from sureloop import Agent, Limits, Run, UsageError
 from sureloop.checks import cited, grounded
+from sureloop.concurrency import sync_twin
 from sureloop.demos import Demo, Options
 from sureloop.demos.triage.faults import CutOff, FaultyTracker
 from sureloop.demos.triage.planner import decide
@@ -16,8 +17,24 @@ __all__ = ["Tracker", "agent", "demo"]
 
 MAX_REQUEST_CHARS = 2_000
 
+
+class TriageAgent(Agent[str]):
+    """Checks each request before it becomes a run, whoever sends it."""
+
+    async def run(self, text: str, **options: Any) -> Run[str]:
+        if not text.strip():
+            raise UsageError('The request is empty. Try "Summarise the open issues about sync".')
+        if len(text) > MAX_REQUEST_CHARS:
+            raise UsageError(
+                f"The request has {len(text):,} characters. Shorten it to {MAX_REQUEST_CHARS:,}."
+            )
+        return await super().run(text, **options)
+
+    run_sync = sync_twin(run)  # type: ignore[arg-type]
+
+
 # It needs a tracker: agent.using(deps=Tracker.create(folder)).
-agent = Agent(
+agent = TriageAgent(
     "triage",
     model=Planner(decide),
     instructions="Research the issue tracker with the tools, then answer with a short summary."
@@ -47,14 +64,6 @@ class Triage(Demo):
         topic = "errors" if options.issues else "sync"  # A word that any tracker is likely to hold.
         summarise = f"Summarise the open issues about {topic} and post the summary"
         return [summarise] if options.faults else ["Count the open issues by label", summarise]
-
-    def admit(self, text: str) -> None:
-        if not text.strip():
-            raise UsageError('The request is empty. Try "Summarise the open issues about sync".')
-        if len(text) > MAX_REQUEST_CHARS:
-            raise UsageError(
-                f"The request has {len(text):,} characters. Shorten it to {MAX_REQUEST_CHARS:,}."
-            )
 
     def world(self, agent: Agent[Any]) -> dict[str, str]:
         return {f"summary {number}": text for number, text in agent.deps.summaries().items()}
