@@ -224,3 +224,10 @@ def test_mistakes_are_named_before_anything_is_sent(backend):
     with pytest.raises(UsageError, match="True or False"):
         OTLP(content="false")
     assert backend.requests == []
+
+
+def test_a_missing_extra_is_named_for_either_backend():
+    code = "import sys; sys.modules['opentelemetry'] = None; import sureloop.tracing"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    last = done.stderr.splitlines()[-1]
+    assert "[otel]" in last and "[braintrust]" in last

@@ -167,7 +167,7 @@ def say_standing(run: Run[Any], commands: Commands, file: TextIO) -> None:
 _WHEN = {
     "running": "If no other process is driving it:",
     "model_unavailable": "Its work is kept. To try again:",
-    "model_error": "Its work is kept. Once that is mended:",
+    "model_error": "Its work is kept. Once that is mended, or with another --model:",
 }
 
 
