@@ -5,7 +5,7 @@ PYTEST := "$(BIN)/pytest" -n auto
 
 .PHONY: demo test test-all test-model lint bench pins
 
-demo: .venv/.has-package  # The support desk, with no key
+demo: .venv/.has-package  # The support desk, with no key. ARGS=--serve opens the console
 	@"$(BIN)/sureloop" demo $(ARGS)
 
 test: .venv/.has-dev  # Every test that needs nothing but Python
@@ -31,10 +31,10 @@ pins:  # Pin new dependencies in constraints.txt. ARGS=--upgrade moves the other
 		--output-file constraints.txt $(ARGS)
 
 .venv/pyvenv.cfg:
-	@scripts/uv venv --quiet --allow-existing .venv
+	@scripts/uv venv --quiet --seed --allow-existing .venv
 
 .venv/.has-package .venv/.has-dev: pyproject.toml constraints.txt | .venv/pyvenv.cfg
 	@echo "Installing into .venv" >&2
-	@scripts/uv pip install --quiet --python .venv --constraint constraints.txt --editable . \
-		$(if $(findstring dev,$@),--group dev)
+	@scripts/uv pip install --quiet --python .venv --constraint constraints.txt \
+		--editable '.[console]' $(if $(findstring dev,$@),--group dev)
 	@touch $@
