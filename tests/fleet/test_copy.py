@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 from fleet import shop
 
+from sureloop import Agent, StoreError, tool
+from sureloop.models import Planner, call
 from sureloop.stores import Query, open_store
+from sureloop.stores.copy import copy as copy_all
 
 
 def copy(*stores):
@@ -64,6 +67,42 @@ async def test_nothing_is_copied_while_a_run_is_being_driven(stores):
     await claim.release()
     assert done.returncode == 2 and "run live is being driven" in done.stderr
     assert await open_store(stores[1]).find(Query()) == []
+
+
+@pytest.mark.parametrize("fails_at", range(3))
+async def test_a_copy_that_stops_half_way_starts_no_child_again(tmp_path, monkeypatch, fails_at):
+    paid = []
+
+    @tool(effect="write", approval=False)
+    def pay() -> None:
+        """Pay."""
+        paid.append(1)
+
+    def delegating(name, child):
+        model = Planner(lambda _: call(child.name, request="Pay"))
+        return Agent(name, model=model, tools=[child.as_tool("Pays.")])
+
+    model = Planner(lambda request: call("refund", order="A") if request.calls else call("pay"))
+    top = delegating(
+        "top", delegating("middle", Agent("low", model=model, tools=[pay, shop.refund]))
+    )
+    old, new = (top.using(store=tmp_path / name) for name in ("old.db", "new.db"))
+    waiting = await old.run("Pay")
+    append = new.store.append
+
+    async def fills_up(*args, **options):
+        if len(await new.store.find(Query())) == fails_at:
+            raise StoreError("The disk is full.")
+        return await append(*args, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(StoreError):
+        patch.setattr(new.store, "append", fills_up)
+        await copy_all(old.store, new.store)
+    for run in await new.runs():
+        await new.resume(run.id)
+    assert paid == [1]
+    assert not (await copy_all(old.store, new.store)).clashes
+    assert await new.runs() == [waiting] and waiting.reason == "approval"
 
 
 def test_a_mistyped_source_creates_nothing(tmp_path):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sureloop.errors import RunBusy, UsageError
 from sureloop.journal import Journal, summarize
@@ -40,7 +41,7 @@ async def copy(source: Store, target: Store) -> Copied:
             except RunBusy as busy:
                 message = f"Nothing was copied, because {key} is being driven. Stop that first."
                 raise RunBusy(message, busy.retry_after) from None
-        for group in _groups(await _conversations(source)):
+        for group in _groups(await _places(source)):
             await asyncio.gather(*(_copy_run(source, target, run_id, copied) for run_id in group))
     known = {(shelf, key) for shelf, key, _ in await target.records()}
     for shelf, key, value in await source.records():
@@ -50,25 +51,46 @@ async def copy(source: Store, target: Store) -> Copied:
     return copied
 
 
-async def _conversations(store: Store) -> dict[str, str | None]:
-    """The conversation of each run, oldest first."""
-    runs: list[tuple[str, str | None]] = []
+class _Place(NamedTuple):
+    """What says when a run may be copied."""
+
+    parent: str | None
+    conversation: str | None
+
+
+async def _places(store: Store) -> dict[str, _Place]:
+    """Of every run, oldest first."""
+    runs: list[tuple[str, _Place]] = []
     while page := await store.find(Query(limit=PAGE, offset=len(runs))):
-        runs += [(run.id, run.conversation) for run in page]
+        runs += [(run.id, _Place(run.parent, run.conversation)) for run in page]
     return dict(reversed(runs))
 
 
-def _groups(conversations: dict[str, str | None]) -> Iterator[list[str]]:
-    """Runs that may be copied together. Those of one conversation must arrive in order."""
+def _groups(places: dict[str, _Place]) -> Iterator[list[str]]:
+    """Runs that may be copied together, in an order that is safe to stop at any point.
+
+    Those of one conversation must arrive in order. Children come before their parent, which would
+    start a missing one anew and so repeat its writes.
+    """
+    children: dict[str | None, list[str]] = {}
+    for run_id, place in places.items():
+        children.setdefault(place.parent if place.parent in places else None, []).append(run_id)
+
+    def from_below(group: list[str]) -> Iterator[list[str]]:
+        if below := [child for run_id in group for child in children.get(run_id, ())]:
+            yield from from_below(below)
+        yield group
+
     group: list[str] = []
     seen: set[str | None] = set()
-    for run_id, conversation in conversations.items():
+    for run_id in children.get(None, ()):
+        conversation = places[run_id].conversation
         if len(group) == AT_ONCE or (conversation and conversation in seen):
-            yield group
+            yield from from_below(group)
             group, seen = [], set()
         group.append(run_id)
         seen.add(conversation)
-    yield group
+    yield from from_below(group)
 
 
 async def _copy_run(source: Store, target: Store, run_id: str, copied: Copied) -> None:
