@@ -280,6 +280,12 @@ async def test_a_wrong_password_or_database_is_named_without_the_password(postgr
     assert password not in wrong + missing
 
 
+@needs_server
+async def test_an_option_that_only_libpq_knows_is_named(postgres_url):
+    message = await refusal(postgres_url + "?connect_timeout=10")
+    assert '"connect_timeout". Remove it from the URL.' in message
+
+
 @pytest.mark.parametrize(
     ("url", "mend"),
     [

@@ -151,6 +151,8 @@ class Pool:
             connection = await asyncpg.connect(self._url, timeout=CONNECT_SECONDS)
         except (ValueError, OverflowError, IndexError):  # Its text may quote the URL.
             raise self._unusable("its URL has a bad port or parameter. Correct it.") from None
+        except asyncpg.UndefinedObjectError as error:  # The driver hands on options that it lacks.
+            raise self._unusable(f"{error.args[0]}. Remove it from the URL.") from None
         self._reached = True
         try:
             await self._prepare(connection)
