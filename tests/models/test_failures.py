@@ -87,6 +87,14 @@ async def test_no_part_of_the_key_is_repeated(status, echo, caplog):
     assert raised.__suppress_context__
 
 
+async def test_a_key_in_the_address_is_not_repeated():
+    with StandIn(then=lambda got: error(400, f"Invalid URL: {got.path}")) as provider:
+        model = provider.model(base_url=f"{provider.url}?key={KEY}")
+        with pytest.raises(ModelError, match="Invalid URL") as raised:
+            await model.reply(ask())
+    assert KEY[-8:] not in str(raised.value)
+
+
 async def test_a_server_that_is_down():
     with StandIn() as provider:
         model = provider.model()

@@ -178,7 +178,7 @@ class Hosted(ABC):
             try:
                 await endpoint.post(headers, body, reader)
             except Fault as fault:
-                fault.detail = one_line(fault.detail, self._secrets(headers)).rstrip(".")
+                fault.detail = one_line(fault.detail, self._secrets(endpoint, headers)).rstrip(".")
                 if sink:
                     sink.discard()
                 wasted.append(reader.usage)
@@ -337,10 +337,11 @@ class Hosted(ABC):
 
     # Errors.
 
-    def _secrets(self, headers: dict[str, str]) -> list[str]:
-        """The key of one attempt, and the user's own headers, any of which may be a key too."""
+    def _secrets(self, endpoint: Endpoint, headers: dict[str, str]) -> list[str]:
+        """The key of one attempt, and the user's own headers and query, which may hold one too."""
         public = ("content-type", "anthropic-beta", *self._default_headers)
-        return [v.removeprefix("Bearer ") for name, v in headers.items() if name not in public]
+        sent = [v.removeprefix("Bearer ") for name, v in headers.items() if name not in public]
+        return [*sent, *endpoint.url.query.values()]
 
     def _explain(self, fault: Fault, endpoint: Endpoint) -> ModelError:
         """One line with the cause and the mend."""
