@@ -97,6 +97,7 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise UsageError(
-            f"{error.name} is not installed. Install Sureloop with its [{extra}] extra: "
-            f'pip install ".[{extra}]" in its checkout.'
+            f"{error.name} is not installed. Add Sureloop's [{extra}] extra: "
+            f'pip install ".[{extra}]" in its checkout, or "sureloop[{extra}] @ URL" with the '
+            "git or file URL that you installed it from."
         ) from None

@@ -77,6 +77,9 @@ class SQLiteStore(Store):
         self._locks: FileLocks | None = None
         self._unsynced: list[Future[None]] = []
         self._syncing = False
+        self._opened = contextlib.ExitStack()
+        # At exit `_disconnect` closes it instead, since a thread may still be at work.
+        weakref.finalize(self, self._opened.close).atexit = False
         _stores.add(self)
 
     async def append(
@@ -188,8 +191,7 @@ class SQLiteStore(Store):
             if self.place != MEMORY:
                 self._is_new(db)  # A read, which opens the log.
                 mark_in_use(self.place, opened)
-            self._close = weakref.finalize(self, opened.pop_all().close)
-        self._close.atexit = False  # `_disconnect` does it, since a thread may still be at work.
+            self._opened.push(opened.pop_all())
         return db
 
     def _is_new(self, db: sqlite3.Connection) -> bool:
@@ -247,7 +249,7 @@ class SQLiteStore(Store):
         """With the mutex held. The last process to do this moves the log into the file."""
         if self._db and self.place != MEMORY:
             self._db = None
-            self._close()
+            self._opened.close()
 
     def _before_fork(self) -> None:
         # A child that inherited the connection would believe that it holds the parent's locks.
