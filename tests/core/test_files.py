@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sureloop import Agent
+from sureloop import Agent, UsageError
 from sureloop.testing import Scripted
 
 PROGRAM = """
@@ -52,3 +52,10 @@ def test_after_a_clean_exit_the_one_file_holds_everything(tmp_path):
     )
     copy = shutil.copy(tmp_path / "default.db", tmp_path / "copy.db")
     assert [run.output for run in Agent("a", model=Scripted(), store=copy).runs_sync()] == ["hi"]
+
+
+@pytest.mark.parametrize("place", ["host=db password=hunter2", "mysql://ann:hunter2@db/runs"])
+def test_another_kind_of_address_is_not_taken_for_a_path(place):
+    with pytest.raises(UsageError, match="postgresql://") as refused:
+        Agent("a", model=Scripted(), store=place)
+    assert "hunter2" not in str(refused.value)

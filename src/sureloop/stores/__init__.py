@@ -1,6 +1,7 @@
 """Where journals are kept."""
 
 import os
+import re
 import threading
 from weakref import WeakValueDictionary
 
@@ -32,9 +33,8 @@ def open_store(spec: StoreSpec = None) -> Store:
         from sureloop.stores.postgres import PostgresStore
 
         kind = PostgresStore
-    elif "://" in place:
-        scheme = place.partition("://")[0]
-        raise UsageError(f"No store speaks {scheme}://. Give a file's path or a postgresql:// URL.")
+    elif re.search(r"://|(^|\s)(host|dbname|password)=", place):  # It may hold a password.
+        raise UsageError("That is no store. Give a file's path or a postgresql:// URL.")
     else:
         place = os.path.realpath(os.path.expanduser(place))
     with _lock:
