@@ -34,14 +34,26 @@ def worker(
     temporal: TemporalOpt = None,
     queue: QueueOpt = "sureloop",
     at_once: Annotated[int, Option(min=1, metavar="N", help="Runs of each agent.")] = 200,
+    mcp: o.McpOpt = None,
     trace: o.TraceOpt = None,
     trace_content: o.TraceContentOpt = False,
+    faults: o.FaultsOpt = False,
+    writes: o.WritesOpt = False,
 ) -> None:
     """Drive the runs that Temporal hands out, until stopped."""
+    from sureloop.demos import Options
     from sureloop.temporal import Fleet
 
     agents = [
-        load_agent(spec, model=model, store=store, trace=trace, trace_content=trace_content)
+        load_agent(
+            spec,
+            model=model,
+            store=store,
+            mcp=mcp,
+            trace=trace,
+            trace_content=trace_content,
+            options=Options(faults=faults, writes=writes),
+        )
         for spec in specs
     ]
 
@@ -91,7 +103,6 @@ def submit(
 
     agent, fleet = load_agent(spec, store=store, quiet=True), Fleet(temporal, queue=queue)
     if demo := demo_of(agent):
-        demo.admit(text)
         user = demo.user if user is None else user
     run = fleet.submit_sync(
         agent, text, user=user, run_id=run_id, conversation=conversation, limits=parse_limits(limit)
