@@ -1,6 +1,7 @@
 import runpy
 import shutil
 import signal
+import subprocess
 import time
 
 import pytest
@@ -145,6 +146,24 @@ def test_recover_takes_only_runs_whose_driver_died_and_repeats_no_write(sh):
     assert "live" in sh.refuses("resume", "live")
     sh.release("look")
     assert live.wait() == 0
+
+
+def test_a_stopped_recover_lets_a_write_finish_though_another_run_leaves_at_once(sh):
+    sh("run", "desk.py", sh.script(PAY_A), "--run-id", "writer", code=3)
+    sh("approve", "writer", "--no-drive", code=3)
+    sh("run", "desk.py", sh.script(PAY_A, ("look", {})), "--run-id", "reader", code=3)
+    sh("reject", "reader", "--no-drive", code=3)
+    (sh.folder / "hold-look").touch()
+    recovering = sh.start_held("pay", "recover")
+    assert any("noise from a tool" in line for line in recovering.stderr)
+    while not sh.ledger:
+        time.sleep(0.02)
+    recovering.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        recovering.wait(1)
+    sh.release("pay")
+    assert recovering.wait() == 130
+    assert (sh.json("show", "writer")["calls"][0]["outcome"], sh.ledger) == ("ok", ["a"])
 
 
 def test_recover_does_not_mix_the_modules_of_two_projects(sh, tmp_path):

@@ -118,4 +118,6 @@ async def _resume(agent: Agent[Any], ids: set[str], problems: list[str]) -> list
         return None
 
     await agent.due()  # This also passes on what a child could not tell its parent.
-    return [run for run in await asyncio.gather(*map(resume, sorted(ids))) if run]
+    async with asyncio.TaskGroup() as group:  # If cancelled, it waits for each started write.
+        tasks = [group.create_task(resume(run_id)) for run_id in sorted(ids)]
+    return [run for task in tasks if (run := task.result())]
