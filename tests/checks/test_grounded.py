@@ -129,3 +129,8 @@ async def test_error_rates_on_the_model_labelled_set(objection):
         ("smollm2", "supported"): "1/38",
         ("smollm2", "unsupported"): "1/2",
     }
+
+
+def test_a_word_is_no_identifier_for_a_digit_beyond_its_end():
+    # Looking that far ahead from each word would also take quadratic time.
+    assert [fact.text for fact in facts("a-.b-.c-1")] == ["c-1"]

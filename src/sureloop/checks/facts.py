@@ -136,7 +136,7 @@ _PATTERNS: list[tuple[str, _Reader]] = [
     ),
     (rf"\b(?P<cents>cents|pence): -?{_NUMBER}", _amount),
     (rf"\b(?:amount|balance|cost|fee|price){_LINK}-?{_NUMBER}(?![\w-])", _amount),
-    (r"(?<![\w-])(?<!\w\.)(?=(?:[\w-]|\.\w)*?\d)\w++(?:[-.]\w++)*+", _identifier),
+    (r"(?<![\w-])(?<!\w\.)(?=(?:\w|[-.](?=\w))*?\d)\w++(?:[-.]\w++)*+", _identifier),
     (
         rf"(?P<named>#|\b(?:account|id|invoice|issue|number|order|ticket)(?:: | ))(?=\d){_NUMBER}",
         _number,
