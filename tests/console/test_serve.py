@@ -109,6 +109,8 @@ def test_mistakes_get_one_line():
         for args, says in [
             (["--store", "typo.db"], "There is no store"),
             (["app.py:agent", "--port", port], "Choose another --host or --port"),
+            (["app.py:agent", "--allow-host", "["], "no host name"),
+            (["app.py:agent", "--host", "é..x"], "no host name"),
         ]:
             done = subprocess.run([SURELOOP, "serve", *args], capture_output=True, text=True)
             assert (done.returncode, done.stderr.count("\n")) == (2, 1)

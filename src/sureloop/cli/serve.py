@@ -146,6 +146,8 @@ def listen(host: str, port: int | None) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, PORT if port is None else port), family=family)
+    except TypeError:  # How a socket refuses a name that it cannot encode.
+        raise UsageError(f"{host!r} is no host name. Choose another --host.") from None
     except OSError as error:
         if port is None and error.errno == errno.EADDRINUSE:
             return listen(host, 0)

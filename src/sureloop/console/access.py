@@ -116,4 +116,7 @@ def token_cookie(request: Request) -> str:
 def host_name(host: str) -> str:
     """The name alone, whether it was given as a name, with a port or as an address."""
     bare_ipv6 = host.count(":") > 1 and "[" not in host and "//" not in host
-    return host if bare_ipv6 else urlsplit(host if "//" in host else f"//{host}").hostname or ""
+    try:
+        return host if bare_ipv6 else urlsplit(host if "//" in host else f"//{host}").hostname or ""
+    except ValueError:
+        raise UsageError(f"{host!r} is no host name. Write it as in shop.example.") from None
