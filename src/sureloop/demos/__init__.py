@@ -42,9 +42,6 @@ class Demo:
         """The sample requests, each for a run of its own."""
         return ()
 
-    def admit(self, text: str) -> None:
-        """Raise `UsageError` for a request that must not become a run."""
-
     async def cases(self, agent: "Agent[Any]", say: Callable[[str], object]) -> bool:
         """Run any fixed cases, reporting line by line. False if one did not go as expected."""
         return True
