@@ -16,7 +16,7 @@ from fleet import shop
 from stores.support import ROOT, python, until
 from temporalio.client import Client, WorkflowExecutionStatus
 
-from sureloop import Limits
+from sureloop import Limits, UsageError
 from sureloop.temporal import Fleet
 
 pytestmark = pytest.mark.temporal
@@ -211,6 +211,39 @@ async def main():
 asyncio.run(main())"""
     with python(code, site.fleet.queue) as program:
         assert "done" in program.communicate(timeout=60)[0] and program.returncode == 0
+
+
+async def test_a_fleet_that_has_been_used_survives_a_fork(site):
+    code = """
+from fleet.shop import agent
+from sureloop.temporal import Fleet
+fleet = Fleet(queue=sys.argv[1])
+fleet.submit_sync(agent, "greet A")
+if os.fork() == 0:
+    fleet.submit_sync(agent, "greet B", run_id="forked")
+    os._exit(0)
+sys.exit(os.wait()[1] != 0)"""
+    with python(code, site.fleet.queue) as program:
+        assert program.wait(60) == 0
+    workflow = await site.workflow(await site.agent.get("forked"))
+    assert (await workflow.describe()).status == WorkflowExecutionStatus.RUNNING
+
+
+@pytest.mark.parametrize("name", ["TEMPORAL_PROFILE", "TEMPORAL_TLS_CLIENT_CERT_PATH"])
+async def test_bad_temporal_settings_are_one_message(site, monkeypatch, caplog, name):
+    monkeypatch.setenv(name, "typo")
+    assert (await site.fleet.submit(site.agent, "greet A")).status == "running"
+    assert "typo" in caplog.text
+    with pytest.raises(UsageError, match=r"typo.*TEMPORAL_"):
+        await site.fleet.work(site.agent)
+
+
+async def test_a_broken_settings_file_is_not_quoted(site, monkeypatch, tmp_path):
+    (tmp_path / "temporal.toml").write_text('[profile.default]\napi_key = "HUSH\n')
+    monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "temporal.toml"))
+    with pytest.raises(UsageError, match="line 2") as raised:
+        await site.fleet.work(site.agent)
+    assert "HUSH" not in str(raised.value)
 
 
 def test_an_unknown_namespace_is_one_message(site, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -11,6 +12,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
@@ -24,6 +26,7 @@ from sureloop.temporal.workflow import Drive, RunWorkflow, model_is_away
 T = TypeVar("T")
 
 CALL_SECONDS = 5
+_FIRST_PID = os.getpid()
 
 
 class Fleet:
@@ -35,7 +38,8 @@ class Fleet:
 
     def __init__(self, temporal: str | Client | None = None, *, queue: str = "sureloop") -> None:
         self.queue = queue
-        self._client = temporal if isinstance(temporal, Client) else None
+        self._given = temporal if isinstance(temporal, Client) else None
+        self._clients: dict[int, Client] = {}  # By process, since none survives a fork.
         self._address = temporal if isinstance(temporal, str) else None
 
     async def submit(self, agent: Agent[T], text: str, **options: Any) -> Run[T]:
@@ -118,17 +122,31 @@ class Fleet:
             raise SureloopError(f"Temporal took no workflow: {error.message}") from None
 
     async def _connect(self) -> Client:
-        if self._client is None:
+        pid = os.getpid()
+        if client := self._given or self._clients.get(pid):
+            return client
+        try:
             config = ClientConfig.load_client_connect_config()
-            address = self._address or config.get("target_host") or "localhost:7233"
-            config["target_host"] = address
-            try:
-                self._client = await asyncio.wait_for(Client.connect(**config), CALL_SECONDS)
-            except (RuntimeError, ValueError, TimeoutError):
-                raise SureloopError(
-                    f"Cannot reach Temporal at {address}. Start it, or set TEMPORAL_ADDRESS."
-                ) from None
-        return self._client
+        except Exception as error:  # The SDK does not export the type that it raises.
+            cause = str(error).partition("\n")[0]  # The rest quotes the file, and perhaps a key.
+            raise UsageError(
+                f"Cannot read Temporal's settings: {cause}. Check TEMPORAL_* and its file."
+            ) from None
+        address = self._address or config.get("target_host") or "localhost:7233"
+        config["target_host"] = address
+        try:
+            connecting = Client.connect(**config, runtime=_runtime(pid))
+            return self._clients.setdefault(pid, await asyncio.wait_for(connecting, CALL_SECONDS))
+        except (RuntimeError, ValueError, TimeoutError):
+            raise SureloopError(
+                f"Cannot reach Temporal at {address}. Start it, or set TEMPORAL_ADDRESS."
+            ) from None
+
+
+@functools.cache
+def _runtime(pid: int) -> Runtime:
+    """The SDK's default may be the parent's in a forked process, and it refuses to use that."""
+    return Runtime.default() if pid == _FIRST_PID else Runtime(telemetry=TelemetryConfig())
 
 
 async def _keep(worker: Worker) -> None:
