@@ -114,7 +114,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     return max(mktime_tz(date) - time.time(), 0) if date and date[0] < 10_000 else None
 
 
-def one_line(text: str, secrets: Iterable[str]) -> str:
+def redacted(text: str, secrets: Iterable[str]) -> str:
     """A server's words, fit to record and show: short, plain and with no part of a secret."""
     pieces = set()
     for secret in secrets:

@@ -9,14 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
-from urllib.parse import urlsplit
 
 from sureloop.concurrency import in_thread, invoke
 from sureloop.errors import Failure, ModelError, UsageError
 from sureloop.models import json_mode, prices
 from sureloop.models.base import Message, Reply, Request, Results, ToolSpec, Usage, encoded_already
-from sureloop.models.faults import Fault, one_line
-from sureloop.models.providers import PROVIDERS, Provider, first_set, provider_at
+from sureloop.models.faults import Fault, redacted
+from sureloop.models.providers import BAD_URL, choose, first_set
 from sureloop.models.transport import Endpoint, Timeout
 from sureloop.models.wire import EMPTY, CallIds, ReplyReader, Watched, items
 from sureloop.text import dumps
@@ -27,7 +26,6 @@ FIRST_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 8
 MAX_RETRY_AFTER_SECONDS = 120
 _OURS = {"model", "messages", "input", "system", "instructions", "tools", "n"}
-_BAD_URL = "The base URL must look like https://host/v1, with no user name or password in it."
 
 
 class Hosted(ABC):
@@ -86,7 +84,7 @@ class Hosted(ABC):
             price = prices.Price(*price)
         if not isinstance(price, prices.Price | None):
             raise UsageError("Give price=(input, output), in US dollars for a million tokens.")
-        self._provider = self._choose_provider(provider, base_url)
+        self._provider = choose(provider, base_url, self._home)
         self.model = model
         self.name = f"{self._provider.name}:{model}"
         self.tool_mode = tool_mode
@@ -106,22 +104,6 @@ class Hosted(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
-
-    def _choose_provider(self, name: str | None, base_url: str | None) -> Provider:
-        if name is not None and name not in PROVIDERS:
-            raise UsageError(f"Unknown provider {name!r}. Use one of {', '.join(PROVIDERS)}.")
-        named = PROVIDERS[name or self._home]
-        if base_url is None:
-            return named
-        try:
-            if not re.match(r"https?://[^/@]+(/|$)", base_url) or urlsplit(base_url).port == 0:
-                raise ValueError
-        except (ValueError, TypeError):
-            raise UsageError(_BAD_URL) from None
-        owner = provider_at(base_url, self.protocol)
-        if name and owner is not named:  # Its ways and its prices, but not its key.
-            owner = replace(named, key_variables=(), needs_key=False)
-        return replace(owner, url=base_url, url_variables=())
 
     def _configure(self, settings: dict[str, Any]) -> None:
         """Encode the fields that every request starts with, streamed and not."""
@@ -178,7 +160,7 @@ class Hosted(ABC):
             try:
                 await endpoint.post(headers, body, reader)
             except Fault as fault:
-                fault.detail = one_line(fault.detail, self._secrets(endpoint, headers)).rstrip(".")
+                fault.detail = redacted(fault.detail, self._secrets(endpoint, headers)).rstrip(".")
                 if sink:
                     sink.discard()
                 wasted.append(reader.usage)
@@ -231,7 +213,7 @@ class Hosted(ABC):
             self._endpoint = Endpoint(self._provider.base_url(), self._path, self._timeout)
         except ValueError:
             check = " and ".join([*self._provider.url_variables, "the proxy variables"])
-            raise ModelError(f"{self.name}: {_BAD_URL} Check {check}.") from None
+            raise ModelError(f"{self.name}: {BAD_URL} Check {check}.") from None
         if self._in_price_table:  # The table loads while the first request is on its way.
             in_thread(self._pricer)
         return self._endpoint

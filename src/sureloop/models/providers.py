@@ -2,12 +2,15 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from sureloop.errors import ModelError
+from sureloop.errors import ModelError, UsageError
+
+BAD_URL = "The base URL must look like https://host/v1, with no user name or password in it."
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,25 @@ def first_set(variables: tuple[str, ...]) -> str:
     return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), "")
 
 
-def provider_at(url: str, protocol: str) -> Provider:
+def choose(name: str | None, base_url: str | None, home: str) -> Provider:
+    """The provider that a model's options mean. `home` is its protocol's own."""
+    if name is not None and name not in PROVIDERS:
+        raise UsageError(f"Unknown provider {name!r}. Use one of {', '.join(PROVIDERS)}.")
+    named = PROVIDERS[name or home]
+    if base_url is None:
+        return named
+    try:
+        if not re.match(r"https?://[^/@]+(/|$)", base_url) or urlsplit(base_url).port == 0:
+            raise ValueError
+    except (ValueError, TypeError):
+        raise UsageError(BAD_URL) from None
+    owner = _owner_of(base_url, named.protocol)
+    if name and owner is not named:  # Its ways and its prices, but not its key.
+        owner = replace(named, key_variables=(), needs_key=False)
+    return replace(owner, url=base_url, url_variables=())
+
+
+def _owner_of(url: str, protocol: str) -> Provider:
     """The provider that owns an address. No key in the environment belongs to an unknown one."""
     parts = urlsplit(url)
     for provider in PROVIDERS.values():

@@ -7,12 +7,13 @@ import os
 import resource
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
 from sureloop.concurrency import PerLoop
 from sureloop.errors import UsageError
 from sureloop.models.faults import Fault, from_response
 from sureloop.models.providers import is_loopback
+from sureloop.models.wire import ReplyReader
 
 if TYPE_CHECKING:
     import aiohttp
@@ -33,19 +34,6 @@ class Timeout:
     def __post_init__(self) -> None:
         if not all(isinstance(s, int | float) and 0 < s < 1e9 for s in vars(self).values()):
             raise UsageError("A model's timeout is a number of seconds above 0, or a Timeout.")
-
-
-class Reader(Protocol):
-    """Takes a response, either whole or event by event."""
-
-    ended: bool  # The stream has said that it is over.
-
-    def whole(self, body: Any) -> None: ...
-
-    def event(self, event: Any) -> None: ...
-
-    def end_of_stream(self, done: bool) -> None:
-        """Raise a Fault unless the reply is complete. `done` says that `[DONE]` arrived."""
 
 
 def _open_session() -> "aiohttp.ClientSession":
@@ -87,7 +75,7 @@ class Endpoint:
             total=timeout.total, sock_connect=timeout.connect, sock_read=timeout.read
         )
 
-    async def post(self, headers: dict[str, str], body: bytes, reader: Reader) -> None:
+    async def post(self, headers: dict[str, str], body: bytes, reader: ReplyReader) -> None:
         """Give the response to `reader`, or raise a Fault."""
         session = await _session.get()
         try:
@@ -134,7 +122,7 @@ class Endpoint:
         return None
 
 
-async def _read(response: "aiohttp.ClientResponse", reader: Reader) -> None:
+async def _read(response: "aiohttp.ClientResponse", reader: ReplyReader) -> None:
     content = response.content
     streamed = response.status == 200 and "event-stream" in response.headers.get("Content-Type", "")
     events = _Events(reader) if streamed else None
@@ -164,7 +152,7 @@ async def _read(response: "aiohttp.ClientResponse", reader: Reader) -> None:
 class _Events:
     """Splits server-sent events out of chunks that may end at any byte."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: ReplyReader) -> None:
         self._reader = reader
         self._unfinished: list[bytes] = []
         self._data: list[str] = []

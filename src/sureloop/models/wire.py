@@ -22,7 +22,7 @@ class ReplyReader(ABC):
 
     def __init__(self, write: Callable[[str], None] | None) -> None:
         self.write = write  # Takes streamed text, if anyone listens.
-        self.ended = False
+        self.ended = False  # The stream has said that it is over.
         self.text: list[str] = []
         self.calls: list[ToolCall] = []
         self.usage = Usage()
@@ -37,6 +37,7 @@ class ReplyReader(ABC):
     def event(self, event: Any) -> None: ...
 
     def end_of_stream(self, done: bool) -> None:
+        """Raise a Fault unless the reply is complete. `done` says that `[DONE]` arrived."""
         if not self.ended:
             raise Fault("temporary", "the stream ended before the reply did")
 
