@@ -240,6 +240,13 @@ def test_the_application_may_send_strangers_to_its_own_sign_in(mount, agent):
         assert {stranger.get(path).status_code for path in PAGES} == {401}
 
 
+def test_an_id_that_is_no_string_lets_nobody_in_and_is_explained(mount, agent, caplog):
+    with Client(mount(agent, identify=lambda request: 7)) as somebody:
+        for reply in map(somebody.get, PAGES):
+            assert (reply.status_code, "set up wrongly" in reply.text) == (500, True)
+    assert "must be a string" in caplog.text
+
+
 def test_a_broken_store_is_a_503_that_does_not_say_where(mount, tmp_path, caplog):
     (tmp_path / "notes.txt").write_text("Not a database. " * 100)
     with Client(mount(store=tmp_path / "notes.txt"), "boss") as boss:

@@ -112,6 +112,10 @@ class Console:
             early = await self._guard(request)
         except HTTPException as error:
             early = await failure(request, error)
+        except UsageError as error:  # The application's mistake, such as a number for an id.
+            log.error("The console's identify failed: %s", error)
+            why = "The sign-in is set up wrongly. The server's log says how."
+            early = await failure(request, HTTPException(500, why))
         return await (early or self._app)(scope, receive, send_guarded)
 
     async def _guard(self, request: Request) -> Response | None:

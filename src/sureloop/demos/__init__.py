@@ -1,4 +1,4 @@
-"""Four small applications, written on the public API alone."""
+"""Four small applications, and what a command line needs in order to run one."""
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from sureloop.errors import UsageError
+from sureloop import UsageError
 
 if TYPE_CHECKING:
     from sureloop import Agent, Run
