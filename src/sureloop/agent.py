@@ -127,9 +127,8 @@ class Agent(Parts[OutputT]):
                 continue
             with suppress(UnknownRun):
                 # The process that changed this child may have died before it told the parent.
-                child = root = await self._load(run.id)
-                while root.state.started.parent:
-                    root = await self._load(root.state.started.parent)
+                child = await self._load(run.id)
+                root = await child.root()
                 if root.state.started.agent == self.name:
                     if await parent_cancelled(child):
                         await cancel_tree(child, by="parent")
@@ -188,9 +187,7 @@ class Agent(Parts[OutputT]):
             raise UsageError(f"Run {run_id} is a child. Delete its parent instead.")
         if not state.ended:
             raise UsageError(f"Run {run_id} is {state.status}. Cancel it first.")
-        tree = [journal]
-        for member in tree:
-            tree += await member.children()
+        tree = await journal.tree()
         if any(member.state.pending for member in tree):
             raise UsageError(f"Run {run_id} has a write in doubt. Settle that first.")
         for member in reversed(tree):

@@ -149,11 +149,14 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def sync_twin(verb: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """Make the blocking twin of an async method."""
+    """Make the blocking twin of an async function. A method's twin follows an override."""
+    is_method = "." in verb.__qualname__
 
     @functools.wraps(verb)
     def twin(*args: P.args, **kwargs: P.kwargs) -> T:
-        return run_sync(verb(*args, **kwargs))
+        actual = getattr(type(args[0]), verb.__name__) if is_method else verb
+        result: T = run_sync(actual(*args, **kwargs))
+        return result
 
     return twin
 

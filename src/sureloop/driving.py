@@ -14,7 +14,7 @@ from sureloop.journal import Journal
 from sureloop.loop import loop
 from sureloop.observers import guarded
 from sureloop.state import State
-from sureloop.stores import Query
+from sureloop.stores.base import Query, claim_key
 from sureloop.tools.execute import revisit
 
 if TYPE_CHECKING:
@@ -93,8 +93,7 @@ async def _drive_once(
     parent: Driver | None,
 ) -> None:
     state, started = journal.state, new or journal.state.started
-    talk = started.conversation
-    claim = await journal.store.claim(f"conversation {talk}" if talk else f"run {journal.run_id}")
+    claim = await journal.store.claim(claim_key(journal.run_id, started.conversation))
     try:
         journal.claim, journal.usurped = claim, False
         created = new is not None and await create(agent, journal, new)

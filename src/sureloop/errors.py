@@ -90,6 +90,11 @@ def describe(error: BaseException) -> str:
     return type(error).__name__ + place
 
 
+def safe_text(error: BaseException) -> str:
+    """What may be shown or logged of any exception: our own errors' text, and no other's."""
+    return str(error) if isinstance(error, SureloopError) else describe(error)
+
+
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Wrap the imports of an optional dependency, so that a missing one gives one line."""

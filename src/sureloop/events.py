@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
+from sureloop import clock
 from sureloop.models.base import Reply, ToolCall, Usage
 from sureloop.text import dumps
 
@@ -54,6 +55,10 @@ class Pending:
     expires_at: float | None = None  # Unix time. Only approvals expire.
     text: str | None = None  # What a hand-off asks, or why a write is in doubt.
     duplicate_of: str | None = None  # An identical call that has already taken effect.
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= clock.now()
 
 
 @dataclass(frozen=True, kw_only=True)

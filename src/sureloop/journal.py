@@ -148,10 +148,22 @@ class Journal:
             if not await self.refresh() and not await self.store.read(self.run_id, last):
                 return  # It was cancelled and deleted between two looks.
 
+    async def root(self) -> "Journal":
+        """The run at the top of this one's tree."""
+        parent = self.state.started.parent
+        return await (await Journal(self.store, parent).load()).root() if parent else self
+
     async def children(self) -> list["Journal"]:
         """The child runs that have been started."""
         children = [Journal(self.store, call.child or "") for call in self.state.delegations]
         return [child for child in children if await child.refresh()]
+
+    async def tree(self) -> list["Journal"]:
+        """This run and all below it, parents first."""
+        tree = [self]
+        for member in tree:
+            tree += await member.children()
+        return tree
 
     async def snapshot(self) -> Run[Any]:
         """The run with its children. A typed output is plain JSON here."""

@@ -46,9 +46,8 @@ def report(run: "Run[Any]") -> str:
         *_steps(run),
     ]
     groups: dict[str, list[str]] = {"Done": [], "In doubt": [], "Not done": []}
-    for call in _writes(run):
-        doubt = call.outcome == "unknown" or (call.outcome is None and call.attempts > 0)
-        group = "Done" if call.took_effect else "In doubt" if doubt else "Not done"
+    for call in run.writes():
+        group = "Done" if call.took_effect else "In doubt" if call.in_doubt else "Not done"
         why = f": {call.outcome or 'waiting'}" if group == "Not done" else ""
         groups[group].append(_signature(call) + why)
     for title, calls in groups.items():
@@ -90,12 +89,6 @@ def _steps(run: "Run[Any]") -> Iterator[str]:
             yield f"  {event.status.capitalize()}: {event.reason}"
         elif isinstance(event, Cancelled):
             yield f"  Cancelled by {event.by}"
-
-
-def _writes(run: "Run[Any]") -> Iterator["Call"]:
-    yield from (c for c in run.calls if c.effect in ("write", "idempotent") and not c.child)
-    for child in run.children:
-        yield from _writes(child)
 
 
 def _signature(call: "Call") -> str:

@@ -33,6 +33,11 @@ class Call:
     decisions: tuple[Decided, ...] = ()
     child: str | None = None  # The id of the run that it was delegated to.
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether this is a write that has started, and is not known to have happened or not."""
+        return self.effect != "read" and self.attempts > 0 and self.outcome in (None, "unknown")
+
 
 @dataclass(frozen=True, repr=False)
 class Run(Generic[OutputT]):
@@ -65,6 +70,15 @@ class Run(Generic[OutputT]):
         if self.status != "done":
             raise UsageError(f"Run {self.id} has no result: it is {self._standing()}")
         return cast(OutputT, self.output)
+
+    def tree(self) -> list["Run[Any]"]:
+        """This run and all below it."""
+        return [self, *(below for child in self.children for below in child.tree())]
+
+    def writes(self) -> list[Call]:
+        """The calls, here or in a child, that were meant to change something."""
+        calls = (call for run in self.tree() for call in run.calls)
+        return [call for call in calls if call.effect not in (None, "read") and not call.child]
 
     def report(self) -> str:
         """An account of every step, and of what really was and was not done."""

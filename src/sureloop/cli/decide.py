@@ -12,7 +12,7 @@ from sureloop.cli import options as o
 from sureloop.cli.agents import parse_limits
 from sureloop.cli.reopen import agent_for, look_up, store_for
 from sureloop.cli.session import Session, Verb
-from sureloop.cli.standing import Commands, exit_code, is_expired, status_of, tree
+from sureloop.cli.standing import Commands, exit_code, status_of
 from sureloop.events import Wait
 
 CallArg = Annotated[
@@ -49,7 +49,7 @@ class Reopened(Session):
         """The id of the call that the person named, or else of the only one that they can mean."""
         run = self.named
         if prefix is not None:
-            ids = [call.id for member in tree(run) for call in member.calls]
+            ids = [call.id for member in run.tree() for call in member.calls]
             matches = [call_id for call_id in ids if prefix and call_id.startswith(prefix)]
             if matches[1:]:
                 raise UsageError(f"Several calls start with {prefix!r}. Give more of the id.")
@@ -99,7 +99,7 @@ def approve(
     s = Reopened(
         run, spec, model, store, trace, trace_content, by=by, as_json=as_json, drive=not no_drive
     )
-    open_now = [p for p in s.named.pending if p.kind == "approval" and not is_expired(p)]
+    open_now = [p for p in s.named.pending if p.kind == "approval" and not p.expired]
     if call is None and open_now and s.attended and not yes:
         s.leave(s.root)
     call_id = s.call("approval", call)

@@ -16,7 +16,6 @@ from sureloop.cli.progress import Progress
 from sureloop.cli.standing import (
     Commands,
     answer_text,
-    is_expired,
     run_json,
     say_pending,
     say_standing,
@@ -71,14 +70,14 @@ class Session:
                 break
             tried.append(item)
             with self._interruptible(run.id):
-                verb = None if is_expired(item) else self.decision(run, item)
+                verb = None if item.expired else self.decision(run, item)
             if verb:
                 try:
                     run = self.do(run.id, verb)
                 except DecisionError as error:  # Too late, or this person may not decide.
                     say_error(error)
                     run = self.agent.get_sync(run.id)
-            if item in run.pending and is_expired(item) and self.drive:
+            if item in run.pending and item.expired and self.drive:
                 run = self.do(run.id, self.agent.resume(run.id))
             elif self.attended and not verb:
                 break

@@ -50,7 +50,7 @@ class Commands:
 
     def to_decide(self, run: Run[Any], item: Pending) -> list[str]:
         ids = run.id, item.id
-        if is_expired(item):
+        if item.expired:
             return [self.line("resume", run.id)]
         if item.kind == "approval":
             return [self.line("approve", *ids), self.line("reject", *ids)]
@@ -92,14 +92,6 @@ def status_of(run: Any) -> tuple[str, str]:
     return run.status + (f" ({run.reason})" if run.reason else ""), COLOURS[run.status]
 
 
-def is_expired(item: Pending) -> bool:
-    return item.expires_at is not None and item.expires_at <= clock.now()
-
-
-def tree(run: Run[Any]) -> list[Run[Any]]:
-    return [run, *(below for child in run.children for below in tree(child))]
-
-
 def run_json(run: Run[Any]) -> dict[str, Any]:
     """The run under the names that it has in Python."""
     data = {name: value for name, value in vars(run).items() if name != "earlier"}
@@ -119,11 +111,11 @@ def say_pending(run: Run[Any], item: Pending, file: TextIO) -> None:
     def row(label: str, text: str, style: str = "") -> None:
         say_wrapped((label, "dim"), (text, style), file, margin=("  │ ", "yellow"))
 
-    notes = [f"asked by {r.agent}" for r in tree(run)[1:] if r.id == item.run_id]
+    notes = [f"asked by {r.agent}" for r in run.tree()[1:] if r.id == item.run_id]
     notes += [f"for {run.user}"] if run.user else []
     if item.expires_at is not None:
         left = duration(item.expires_at - clock.now())
-        notes.append("expired" if is_expired(item) else f"expires in {left}")
+        notes.append("expired" if item.expired else f"expires in {left}")
     say(
         ("  ┌ ", "yellow"),
         (one_line(item.tool), "bold"),

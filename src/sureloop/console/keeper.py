@@ -9,7 +9,7 @@ from contextvars import Context
 from typing import Any
 
 from sureloop import Agent, Limits
-from sureloop.errors import RunBusy, SureloopError, describe, log
+from sureloop.errors import RunBusy, log, safe_text
 from sureloop.stores import Query
 
 BUSY_SECONDS = 0.5
@@ -81,7 +81,7 @@ async def _logged(work: Callable[[], Coroutine[Any, Any, object]]) -> None:
     try:
         await work()
     except Exception as error:
-        why = error if isinstance(error, SureloopError) else describe(error)
+        why = safe_text(error)
         log.warning("The console could not drive a run: %s", why)
 
 

@@ -10,11 +10,11 @@ from fastapi.responses import RedirectResponse
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 from starlette.exceptions import HTTPException
 
-from sureloop import Pending, Run, clock
+from sureloop import Run, clock
 from sureloop.console.access import CSRF_COOKIE, Person, SignedIn, same_secret
 from sureloop.console.render import explain, page, run_url
 from sureloop.console.service import Served, Service, digest
-from sureloop.console.timeline import timeline, tree
+from sureloop.console.timeline import timeline
 from sureloop.errors import DecisionError, UsageError
 from sureloop.events import Decision, Status, decode
 from sureloop.stores import Query, Summary
@@ -83,7 +83,7 @@ async def inbox(
     query = Query(pending=True, limit=PAGE + 1, offset=(number - 1) * PAGE)
     runs = await service.find(person, query)
     groups = [await _waiting(service, run) for run in runs[:PAGE]]
-    state = [(item, _expired(item)) for run in runs for item in run.pending]
+    state = [(item, item.expired) for run in runs for item in run.pending]
     more = len(runs) > PAGE
     return await page(request, "inbox.html", state=state, groups=groups, number=number, more=more)
 
@@ -97,10 +97,6 @@ async def _waiting(service: Service, run: Summary) -> Waiting:
     for child_id in {item.run_id for item in run.pending} - {run.id}:
         children |= {c.id: c.agent for c in await service.store.find(Query(prefix=child_id))}
     return Waiting(run, run, text, children)
-
-
-def _expired(item: Pending) -> bool:
-    return item.expires_at is not None and item.expires_at <= clock.now()
 
 
 @router.get("/runs")
@@ -138,7 +134,7 @@ async def _run_page(
 ) -> Response:
     run = await service.read(person, run_id)
     root = await service.root(person, run.parent) if run.parent else run
-    members = list(tree(run))
+    members = run.tree()
     children = {member.id: member.agent for member in members[1:]}
     talk = []
     if run.conversation:
@@ -148,19 +144,14 @@ async def _run_page(
         "run.html",
         state=(
             [len(member.events) for member in members],
-            [_expired(item) for item in run.pending],
+            [item.expired for item in run.pending],
             [(other.id, other.status) for other in talk],
         ),
         run=run,
         root=root,
         waiting=Waiting(run, root, run.text, children),
         rows=timeline(run, clock.now()),
-        writes=[
-            call
-            for member in members
-            for call in member.calls
-            if call.effect in ("write", "idempotent") and not call.child
-        ],
+        writes=run.writes(),
         talk=talk[::-1],
         **more,
     )

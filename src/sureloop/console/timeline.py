@@ -39,12 +39,6 @@ class Row:
     bars: list[Bar] = field(default_factory=list)
 
 
-def tree(run: Run[Any]) -> Iterator[Run[Any]]:
-    yield run
-    for child in run.children:
-        yield from tree(child)
-
-
 def timeline(run: Run[Any], now: float) -> list[Row]:
     rows = list(_rows(run, 0, now))
     _place([bar for row in rows for bar in row.bars])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from sureloop.errors import UsageError
+from sureloop import UsageError
 
 
 @contextmanager

@@ -149,7 +149,7 @@ class Case(BaseModel):
 
 def all_calls(run: Run[Any]) -> list[Call]:
     """The run's calls, and then those of its children."""
-    return [*run.calls, *(call for child in run.children for call in all_calls(child))]
+    return [call for member in run.tree() for call in member.calls]
 
 
 def _explain(error: ValidationError) -> str:

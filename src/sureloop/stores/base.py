@@ -92,6 +92,11 @@ class Query:
         return f"WHERE {where} ORDER BY {order} DESC {page}", list(given.values())
 
 
+def claim_key(run_id: str, conversation: str | None) -> str:
+    """What a run's driver holds. A conversation's runs share one driver."""
+    return f"conversation {conversation}" if conversation else f"run {run_id}"
+
+
 class Claim(Protocol):
     """The right to drive a run, or any run of a conversation."""
 
@@ -130,7 +135,7 @@ class Store(ABC):
 
     @abstractmethod
     async def claim(self, key: str) -> Claim:
-        """Become the only holder of `key`, or raise `RunBusy`. A key reads like "run 4f2a"."""
+        """Become the only holder of `key`, or raise `RunBusy`."""
 
     @abstractmethod
     async def find(self, query: Query) -> list[Summary]: ...

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sureloop.errors import RunBusy, UsageError
 from sureloop.journal import Journal, summarize
-from sureloop.stores import Query, Store
+from sureloop.stores.base import Query, Store, claim_key
 
 PAGE = 50_000
 AT_ONCE = 100
@@ -32,10 +32,7 @@ async def copy(source: Store, target: Store) -> Copied:
     async with AsyncExitStack() as claims:
         # A run that went on in the source would repeat its next writes in the target.
         running = await source.find(Query(status="running"))
-        keys = {
-            f"conversation {r.conversation}" if r.conversation else f"run {r.id}" for r in running
-        }
-        for key in keys:
+        for key in {claim_key(run.id, run.conversation) for run in running}:
             try:
                 claims.push_async_callback((await source.claim(key)).release)
             except RunBusy as busy:

@@ -12,7 +12,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sureloop import Agent, Run
-from sureloop.errors import RunBusy, SureloopError, UnknownRun, describe, log
+from sureloop.errors import RunBusy, UnknownRun, log, safe_text
 from sureloop.stores import Summary
 
 BACKOFF = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_interval=timedelta(minutes=1))
@@ -68,7 +68,7 @@ class Drive:
                 raise
             raise _again("interrupted") from None  # This worker is stopping, or was silent.
         except Exception as error:
-            why = error if isinstance(error, SureloopError) else describe(error)
+            why = safe_text(error)
             log.warning("run=%s will be tried again: %s", run_id, why)
             raise _again(type(error).__name__) from None
         finally:

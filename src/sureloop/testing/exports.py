@@ -43,14 +43,9 @@ async def export(source: Agent[Any] | StoreSpec, run_id: str) -> str:
 
 
 async def from_store(store: Store, run_id: str) -> Recording:
-    root = (await Journal(store, run_id).load()).state
-    while root.started.parent:
-        root = (await Journal(store, root.started.parent).load()).state
-    earlier, _ = await other_runs(store, root.started)
-    runs = [root]
-    for run in runs:
-        children = [Journal(store, call.child or "") for call in run.delegations]
-        runs += [child.state for child in children if await child.refresh()]
+    root = await (await Journal(store, run_id).load()).root()
+    earlier, _ = await other_runs(store, root.state.started)
+    runs = [member.state for member in await root.tree()]
     return Recording(run_id, {run.started.run_id: run for run in (*earlier, *runs)})
 
 

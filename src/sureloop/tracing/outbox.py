@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 
 from sureloop.concurrency import spawn
-from sureloop.errors import SureloopError, describe, log
+from sureloop.errors import log, safe_text
 from sureloop.tracing.spans import Span
 
 MAX_QUEUED = 20_000
@@ -62,7 +62,7 @@ class Outbox:
             try:
                 self._send(self._queue)
             except Exception as error:
-                self._lose(str(error) if isinstance(error, SureloopError) else describe(error))
+                self._lose(safe_text(error))
 
     def _lose(self, why: str) -> None:
         self._lost = True

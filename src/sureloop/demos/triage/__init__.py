@@ -5,7 +5,6 @@ from typing import Any
 
 from sureloop import Agent, Limits, Run, UsageError
 from sureloop.checks import cited, grounded
-from sureloop.concurrency import sync_twin
 from sureloop.demos import Demo, Options
 from sureloop.demos.triage.faults import CutOff, FaultyTracker
 from sureloop.demos.triage.planner import decide
@@ -29,8 +28,6 @@ class TriageAgent(Agent[str]):
                 f"The request has {len(text):,} characters. Shorten it to {MAX_REQUEST_CHARS:,}."
             )
         return await super().run(text, **options)
-
-    run_sync = sync_twin(run)  # type: ignore[arg-type]
 
 
 # It needs a tracker: agent.using(deps=Tracker.create(folder)).
