@@ -42,8 +42,14 @@ class Driver:
         self.history = History(self.earlier, self.state)
         listeners = [o for o in journal.observers if o.wants_text and parent is None]
         self.relay = TextRelay(listeners, self.state) if listeners else None
+        self._alarm = _Alarm()
+        leaving.add_done_callback(self._alarm.ring)
         self._descendants: dict[str, Journal] = {}
         self._zero = time.monotonic() - self.state.seconds
+
+    def close(self) -> None:
+        self.leaving.remove_done_callback(self._alarm.ring)
+        self._alarm.stop()
 
     @property
     def deadline(self) -> float:
@@ -100,23 +106,37 @@ class Driver:
             await self.record()
         if not late:
             self.check_interrupted()
-        bell = _Bell()
-        task = asyncio.create_task(_ending(function, args, late, bell))
-        self.leaving.add_done_callback(bell.ring)
-        until, patience = min(time.monotonic() + timeout, self.deadline), 0.25
+        loop, now = self._alarm.loop, time.monotonic()
+        woken = loop.create_future()
+
+        async def ending() -> Ending:
+            try:
+                return await invoke(function, *args, late=late), None
+            except (KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as error:  # SystemExit too: whatever a tool does ends as a status.
+                return None, error
+            finally:
+                _wake(woken)
+
+        task = loop.create_task(ending())
+        until, patience = min(now + timeout, self.deadline), 0.25
+        look_at = math.inf if late else now + patience
         try:
-            while (left := until - time.monotonic()) > 0:
-                await bell.wait(min(left, patience))
+            while now < until:
+                await self._alarm.sleep(min(until, look_at) - now, woken)
                 if task.done():
                     return task.result()
-                if not late:  # Another process may have cancelled the run.
-                    patience = min(patience * 2, 2)
+                if time.monotonic() >= look_at:  # Another process may have cancelled the run.
                     await self._look_up()
+                    patience = min(patience * 2, 2)
+                    look_at = time.monotonic() + patience
+                if task.done():
+                    return task.result()
+                if not late:
                     self.check_interrupted()
-            if task.done():
-                return task.result()
+                woken, now = loop.create_future(), time.monotonic()
         finally:
-            self.leaving.remove_done_callback(bell.ring)
             if task.cancel() and late:
                 task.add_done_callback(lambda _: _hand_on(task, late))
         if self.out_of_time:
@@ -147,39 +167,40 @@ class Driver:
         return journal.state
 
 
-class _Bell:
-    """Wakes one waiter. Every step waits twice, and `asyncio.wait` costs more."""
+class _Alarm:
+    """One timer for all of a driver's waits. Most end long before it, and so never touch it."""
 
     def __init__(self) -> None:
-        self._rung: asyncio.Future[None] = asyncio.Future()
+        self.loop = asyncio.get_running_loop()
+        self._sleepers: set[asyncio.Future[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def sleep(self, seconds: float, woken: "asyncio.Future[None]") -> None:
+        """Wait until `woken` is done or `seconds` have passed, and perhaps less long."""
+        when = self.loop.time() + seconds
+        if not self._timer or when < self._timer.when():
+            self.stop()
+            self._timer = self.loop.call_at(when, self.ring)
+        self._sleepers.add(woken)
+        try:
+            await woken
+        finally:
+            self._sleepers.discard(woken)
 
     def ring(self, _: object = None) -> None:
-        if not self._rung.done():
-            self._rung.set_result(None)
+        self.stop()
+        for woken in self._sleepers:
+            _wake(woken)
 
-    async def wait(self, seconds: float) -> None:
-        timer = self._rung.get_loop().call_later(seconds, self.ring)
-        try:
-            await self._rung
-        finally:
-            timer.cancel()
-        self._rung = asyncio.Future()
+    def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
 
-async def _ending(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    late: Callable[[Any], object] | None,
-    bell: _Bell,
-) -> Ending:
-    try:
-        return await invoke(function, *args, late=late), None
-    except (KeyboardInterrupt, GeneratorExit):
-        raise
-    except BaseException as error:  # SystemExit too: whatever a tool does ends as a status.
-        return None, error
-    finally:
-        bell.ring()
+def _wake(woken: "asyncio.Future[None]") -> None:
+    if not woken.done():
+        woken.set_result(None)
 
 
 def _hand_on(task: "asyncio.Task[Ending]", late: Callable[[Any], object]) -> None:

@@ -1,7 +1,7 @@
 """Taking a run, driving it and letting it go, so that no decision is ever left stranded."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from sureloop import clock
@@ -107,13 +107,13 @@ async def _drive_once(
             return await cancel_tree(journal, by="parent")
         journal.usurped = False  # Whoever resumed the run before this claim is no rival.
         others = await other_runs(journal.store, state.started)
-        driver = Driver(agent, journal, leaving, parent, others)
-        if not created:
-            await driver.record(Resumed(limits=limits))
-        with suppress(Interrupted):
-            if await _equip(driver):
-                await revisit(driver)
-        await loop(driver)
+        with closing(Driver(agent, journal, leaving, parent, others)) as driver:
+            if not created:
+                await driver.record(Resumed(limits=limits))
+            with suppress(Interrupted):
+                if await _equip(driver):
+                    await revisit(driver)
+            await loop(driver)
     finally:
         journal.claim = None
         await claim.release()

@@ -100,7 +100,8 @@ def _bounded(reply: Reply) -> Reply:
         )
         for call in (() if reply.refusal else reply.calls)
     )
-    return replace(reply, text=clean(reply.text), calls=calls)
+    about = reply.usage, reply.model, reply.native, reply.problem, reply.refusal
+    return Reply(clean(reply.text), calls, *about)
 
 
 async def judge_answer(driver: Driver, reply: Reply) -> None:

@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from io import FileIO
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,9 +50,10 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT}
 """
 _APPEND = """
-INSERT INTO events SELECT (n << 32) + :seq, :row FROM runs WHERE id = :run
-    AND (:seq = 1 OR EXISTS (SELECT 1 FROM events WHERE id = (n << 32) + :seq - 1))
+INSERT INTO events SELECT (n << 32) + column1, column2 FROM (VALUES {}), runs
+WHERE id = ? AND (? OR EXISTS (SELECT 1 FROM events WHERE id = (n << 32) + ?))
 """
+_ROWS_AT_ONCE = 100
 _RANGE = "events.id > (n << 32) + ? AND events.id < (n + 1) << 32"
 
 _NOT_A_STORE = "it is not a Sureloop store. Choose another path."
@@ -92,16 +94,15 @@ class SQLiteStore(Store):
         durable: bool,
         claim: Claim | None,
     ) -> bool:
-        numbered = [{"run": run_id, "seq": n, "row": row} for n, row in enumerate(rows, seq)]
-
         def insert(db: sqlite3.Connection) -> bool:
-            if summary is None and len(rows) == 1:  # One statement needs no explicit transaction.
-                return db.execute(_APPEND, numbered[0]).rowcount > 0
+            if summary is None and len(rows) <= _ROWS_AT_ONCE:  # One statement is a transaction.
+                return _insert(db, run_id, seq, rows)
             with _transaction(db):
                 if summary:
                     _index(db, summary, new=seq == 1)
-                if db.executemany(_APPEND, numbered).rowcount < len(rows):
-                    raise sqlite3.IntegrityError  # Takes the summary back too.
+                for at in range(0, len(rows), _ROWS_AT_ONCE):
+                    if not _insert(db, run_id, seq + at, rows[at : at + _ROWS_AT_ONCE]):
+                        raise sqlite3.IntegrityError  # Takes the summary back too.
             return True
 
         try:
@@ -279,6 +280,12 @@ def _transaction(db: sqlite3.Connection) -> Iterator[None]:
     db.execute("BEGIN IMMEDIATE")
     with db:
         yield
+
+
+def _insert(db: sqlite3.Connection, run_id: str, seq: int, rows: Sequence[str]) -> bool:
+    sql = _APPEND.format(",".join(["(?, ?)"] * len(rows)))
+    values = (*chain.from_iterable(enumerate(rows, seq)), run_id, seq == 1, seq - 1)
+    return db.execute(sql, values).rowcount > 0
 
 
 def _index(db: sqlite3.Connection, run: Summary, *, new: bool) -> None:
