@@ -57,6 +57,7 @@ def test_variants_side_by_side_and_read_back(shell):
     assert (report["runs"], report["calls"][0]["count"]) == (4, 2)
     assert report["calls"][0]["example"] in shell("report").stdout
     assert "No runs match" in shell("report", "--until", "2020-01-01").stdout
+    assert "out of range" in shell.refuses("report", "--since", "0001-01-01")
 
 
 def test_gates_for_ci(shell):

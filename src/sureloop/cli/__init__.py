@@ -24,7 +24,7 @@ COMMANDS: dict[str, list[str]] = {
         "decide:resume",
         "end:cancel",
     ],
-    "Look": ["look:runs", "look:show", "evals:report"],
+    "Look": ["look:runs", "look:show", "patterns:report"],
     "Test": ["evals:eval_", "records:export", "records:replay"],
     "Operate": [
         "serve:serve",

@@ -1,12 +1,10 @@
-"""`sureloop eval` and `sureloop report`."""
+"""`sureloop eval`."""
 
 import copy
-import gc
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -318,26 +316,3 @@ def add(
     case = Case.from_runs(*turns)
     append_case(to, case)
     say(f"Added case {case.id} to {to}. It expects what the run did: edit what should differ.")
-
-
-def report(
-    agent: Annotated[str | None, Option(metavar="NAME", help="Only this agent's runs.")] = None,
-    user: Annotated[str | None, Option(metavar="USER", help="Only this user's runs.")] = None,
-    since: Annotated[datetime | None, Option(metavar="DATE", help="From this date on.")] = None,
-    until: Annotated[datetime | None, Option(metavar="DATE", help="Before this date.")] = None,
-    limit: Annotated[int | None, Option(min=1, help="Only so many of the newest.")] = None,
-    store: StoreOpt = None,
-    as_json: JsonOpt = False,
-) -> None:
-    """Group runs by status, tool and outcome, to show what recurs."""
-    from sureloop.cli.eval_views import say_patterns
-    from sureloop.evals import find_patterns
-
-    start, end = (moment.timestamp() if moment else None for moment in (since, until))
-    query = Query(agent=agent, user=user, since=start, until=end, limit=limit)
-    gc.disable()  # Summaries hold no cycles, and looking for some would take half of the time.
-    patterns = run_sync(find_patterns(existing_store(store), query))
-    if as_json:
-        say_json(patterns)
-    else:
-        say_patterns(patterns)

@@ -171,7 +171,7 @@ def _claims(attempt: Attempt) -> Iterator[str]:
                 return
 
 
-_RAW = re.compile(r"""[{,]\s*["']\w+["']\s*:|\w\(\w+=|\w+=\S+,? \w+=|Traceback \(most""")
+_RAW = re.compile(r"""[{,]\s*["']\w+["']\s*:|\w\(\w++=|\w=\S{1,200} \w++=|Traceback \(most""")
 _INTERNAL = re.compile(r"\b[0-9a-f]{8}-[0-9a-f-]{27}\b|\b[0-9a-f]{16,}\b", re.IGNORECASE)
 _LONGEST_SENTENCE = 60
 
