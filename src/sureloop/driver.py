@@ -120,7 +120,7 @@ class Driver:
                 _wake(woken)
 
         task = loop.create_task(ending())
-        until, patience = min(now + timeout, self.deadline), 0.25
+        until, patience = min(now + timeout, self.deadline), 1
         look_at = math.inf if late else now + patience
         try:
             while now < until:
