@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from sureloop.errors import UsageError
 from sureloop.limits import Limits
-from sureloop.models import Model, from_string
+from sureloop.models import Model, from_string, is_priced, name_of
 from sureloop.observers import OnEvent, as_observers, guarded
 from sureloop.run import Run
 from sureloop.state import State
@@ -143,10 +143,9 @@ class Parts(Generic[OutputT]):
         """A cost limit that nothing counts towards would be no limit."""
         if cost_usd is None:
             return
-        if not getattr(self.model, "priced", False):
-            name = getattr(self.model, "name", type(self.model).__name__)
+        if not is_priced(self.model):
             raise UsageError(
-                f"Limits.cost_usd is set, but no price is known for {name}. "
+                f"Limits.cost_usd is set, but no price is known for {name_of(self.model)}. "
                 "Give the model a price, or limit tokens instead."
             )
         for tool in self.toolbox.tools.values():

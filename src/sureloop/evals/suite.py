@@ -15,6 +15,7 @@ from sureloop.errors import UsageError
 from sureloop.evals.cases import Case, load_cases
 from sureloop.evals.judges import from_autoevals
 from sureloop.evals.scorers import Scorer, clarity, task_success
+from sureloop.models import name_of
 from sureloop.text import require_id
 
 
@@ -97,7 +98,7 @@ class Suite:
 
 
 def model_name(agent: Agent[Any]) -> str:
-    return str(getattr(agent.model, "name", type(agent.model).__name__))
+    return name_of(agent.model)
 
 
 def _tool_names(agent: Agent[Any]) -> set[str]:

@@ -14,6 +14,8 @@ from sureloop.models.base import (
     Usage,
     UserMessage,
     call,
+    is_priced,
+    name_of,
 )
 from sureloop.models.chat import ChatCompletions
 from sureloop.models.fallback import Fallback
@@ -46,4 +48,6 @@ __all__ = [
     "call",
     "from_environment",
     "from_string",
+    "is_priced",
+    "name_of",
 ]

@@ -144,3 +144,12 @@ class Model(Protocol):
     """
 
     def reply(self, request: Request, /) -> Awaitable[Reply] | Reply: ...
+
+
+def name_of(model: Model) -> str:
+    return str(getattr(model, "name", type(model).__name__))
+
+
+def is_priced(model: Model) -> bool:
+    """Whether its replies carry a cost, which `Limits.cost_usd` needs."""
+    return bool(getattr(model, "priced", False))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sureloop.concurrency import invoke
 from sureloop.errors import ModelError, UsageError
-from sureloop.models.base import Model, Reply, Request
+from sureloop.models.base import Model, Reply, Request, is_priced, name_of
 from sureloop.models.hosted import Hosted
 from sureloop.models.strings import from_string
 from sureloop.models.wire import Watched
@@ -27,16 +27,16 @@ class Fallback:
         self.models = [from_string(model) if isinstance(model, str) else model for model in models]
         if not models or not all(hasattr(model, "reply") for model in self.models):
             raise UsageError('Give Fallback its models, as in Fallback("openai:A", "anthropic:B").')
-        self.name = _name(self.models[0])
+        self.name = name_of(self.models[0])
         self._cooldown = cooldown
         self._resting_until = [0.0] * len(models)
 
     def __repr__(self) -> str:
-        return f"Fallback({', '.join(map(_name, self.models))})"
+        return f"Fallback({', '.join(map(name_of, self.models))})"
 
     @property
     def priced(self) -> bool:
-        return all(getattr(model, "priced", False) for model in self.models)
+        return all(is_priced(model) for model in self.models)
 
     async def reply(self, request: Request) -> Reply:
         now = time.monotonic()
@@ -54,7 +54,7 @@ class Fallback:
             except ModelError as error:
                 if error.reason != "model_unavailable":
                     raise
-                log.warning("model=%s is unavailable", _name(model))
+                log.warning("model=%s is unavailable", name_of(model))
                 self._resting_until[n] = time.monotonic() + self._cooldown
                 failures.append(str(error))
                 if sink:
@@ -62,9 +62,5 @@ class Fallback:
             else:
                 self._resting_until[n] = 0
                 unnamed = isinstance(reply, Reply) and not reply.model
-                return replace(reply, model=_name(model)) if unnamed else reply
+                return replace(reply, model=name_of(model)) if unnamed else reply
         raise ModelError(f"No model is available. {' '.join(failures)}", "model_unavailable")
-
-
-def _name(model: Model) -> str:
-    return str(getattr(model, "name", type(model).__name__))

@@ -11,7 +11,7 @@ from sureloop import clock
 from sureloop.concurrency import invoke
 from sureloop.errors import ModelError, Unavailable, UsageError
 from sureloop.models import Model, from_string
-from sureloop.models.base import Reply, Request, ToolCall
+from sureloop.models.base import Reply, Request, ToolCall, is_priced, name_of
 from sureloop.tools import Tool, Toolset
 
 Kind = Literal["ok", "error", "unavailable", "timeout", "lost_reply", "malformed"]
@@ -91,11 +91,11 @@ class ModelWrapper:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.name = getattr(model, "name", type(model).__name__)
+        self.name = name_of(model)
 
     @property
     def priced(self) -> bool:
-        return getattr(self.model, "priced", False)
+        return is_priced(self.model)
 
 
 class _FaultyModel(ModelWrapper):

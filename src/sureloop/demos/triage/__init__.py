@@ -10,7 +10,7 @@ from sureloop.demos.triage.faults import CutOff, FaultyTracker
 from sureloop.demos.triage.planner import decide
 from sureloop.demos.triage.tools import TOOLS
 from sureloop.demos.triage.tracker import Tracker
-from sureloop.models import Model, Planner
+from sureloop.models import Model, Planner, is_priced
 
 __all__ = ["Tracker", "agent", "demo"]
 
@@ -51,7 +51,7 @@ class Triage(Demo):
     def agent(self, model: Model | str | None, folder: Path, options: Options) -> Agent[Any]:
         tracker = Tracker.create(folder, options.issues, fresh=options.fresh)
         sound = agent.using(model=model or agent.model, deps=tracker)
-        if not getattr(sound.model, "priced", False):  # Then the token limit bounds its cost.
+        if not is_priced(sound.model):  # Then the token limit bounds its cost.
             sound = sound.using(limits=agent.limits.model_copy(update={"cost_usd": None}))
         if options.faults:
             return sound.using(model=CutOff(sound.model), deps=FaultyTracker(tracker.database))

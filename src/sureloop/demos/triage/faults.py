@@ -8,7 +8,7 @@ from typing import Literal
 
 from sureloop.demos.triage.export import State
 from sureloop.demos.triage.tracker import Counts, Hits, Issue, Tracker
-from sureloop.models import Model, Reply, Request
+from sureloop.models import Model, Reply, Request, is_priced
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class CutOff:
 
     @property
     def priced(self) -> bool:
-        return bool(getattr(self.model, "priced", False))
+        return is_priced(self.model)
 
     async def reply(self, request: Request) -> Reply:
         pending = self.model.reply(request)
