@@ -15,7 +15,7 @@ from sureloop.run import Call
 IN_DOUBT = "It was interrupted, and may or may not have taken effect."
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class CallState:
     """A call as the loop sees it. Only events change it."""
 

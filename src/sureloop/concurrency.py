@@ -8,7 +8,7 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
@@ -20,23 +20,53 @@ P = ParamSpec("P")
 IDLE_THREAD_SECONDS = 10
 
 
-class _Process:
-    """What a forked child must make anew."""
+def per_process(make: Callable[[], T]) -> Callable[[], T]:
+    """A getter for a value that each forked child makes anew."""
+    current = [make()]
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+    def renew() -> None:
+        atexit.register(_never_finalise, current.pop())
+        current.append(make())
+
+    os.register_at_fork(after_in_child=renew)
+    return lambda: current[0]
+
+
+def _never_finalise(inherited: object) -> None:
+    """A child shares its parent's epoll, so closing a connection here would silence it there."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+class LoopThread:
+    """An event loop on a daemon thread."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._lock = name, threading.Lock()
         self.loop: asyncio.AbstractEventLoop | None = None
 
+    def started(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self.loop is None:
+                self.loop = loop = asyncio.new_event_loop()
+                threading.Thread(target=_serve, args=(loop,), name=self._name, daemon=True).start()
+            return self.loop
 
-_processes = [_Process()]  # The parent's stays referenced: finalising it would close its sockets.
-os.register_at_fork(after_in_child=lambda: _processes.append(_Process()))
+
+class _Process:
+    def __init__(self) -> None:
+        self.idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+        self.background = LoopThread("sureloop")
+
+
+_process = per_process(_Process)
 
 
 def spawn(job: Callable[[], None]) -> None:
     """Run `job` on a daemon thread. The pool has no bound, so a stuck job holds up no other."""
     try:
-        _processes[-1].idle.pop().put(job)
+        _process().idle.pop().put(job)
     except IndexError:
         inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         inbox.put(job)
@@ -44,7 +74,7 @@ def spawn(job: Callable[[], None]) -> None:
 
 
 def _work(inbox: "queue.SimpleQueue[Callable[[], None]]") -> None:
-    idle = _processes[-1].idle
+    idle = _process().idle
     while True:
         try:
             job = inbox.get(timeout=IDLE_THREAD_SECONDS)
@@ -76,6 +106,26 @@ def in_thread(function: Callable[..., T], *args: Any) -> "Future[T]":
     return future
 
 
+def resolve_all(results: Iterable[tuple["asyncio.Future[Any]", Any]]) -> None:
+    """From any thread, give futures their results or exceptions, and wake each loop once."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Any]]] = {}
+    for pair in results:
+        by_loop.setdefault(pair[0].get_loop(), []).append(pair)
+    for loop, pairs in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # That loop has been closed.
+            loop.call_soon_threadsafe(_resolve, pairs)
+
+
+def _resolve(results: list[tuple["asyncio.Future[Any]", Any]]) -> None:
+    for future, result in results:
+        if future.cancelled():
+            continue
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)
+
+
 async def invoke(
     function: Callable[..., Any], *args: Any, late: Callable[[Any], object] | None = None
 ) -> Any:
@@ -102,14 +152,7 @@ async def invoke(
 
 def background_loop() -> asyncio.AbstractEventLoop:
     """The process's own event loop, for sync callers and for work that outlives its caller's."""
-    process = _processes[-1]
-    with process.lock:
-        if process.loop is None:
-            process.loop = asyncio.new_event_loop()
-            threading.Thread(
-                target=_serve, args=(process.loop,), name="sureloop", daemon=True
-            ).start()
-        return process.loop
+    return _process().background.started()
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
@@ -120,7 +163,7 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
 
 @atexit.register
 def _close_background_resources() -> None:
-    if loop := _processes[-1].loop:
+    if loop := _process().background.loop:
         with contextlib.suppress(TimeoutError):
             asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop).result(timeout=5)
 
@@ -166,21 +209,19 @@ class PerLoop(Generic[T]):
 
     def __init__(self, opener: Callable[[], AbstractAsyncContextManager[T]]) -> None:
         self._opener = opener
-        self._opening: dict[asyncio.AbstractEventLoop, asyncio.Future[T]] = {}
-        self._holders: dict[asyncio.AbstractEventLoop, AsyncGenerator[T, None]] = {}
+        self._held: Callable[[], dict[object, tuple[asyncio.Future[T], object]]] = per_process(dict)
 
     def get(self) -> Awaitable[T]:
-        loop = asyncio.get_running_loop()
-        if loop not in self._opening:
+        loop, held = asyncio.get_running_loop(), self._held()
+        if loop not in held:
             # asyncio closes unfinished generators at shutdown, which spares users a close().
-            self._holders[loop] = self._hold(loop)
-            self._opening[loop] = asyncio.ensure_future(anext(self._holders[loop]))
-        return asyncio.shield(self._opening[loop])
+            holder = self._hold(loop)
+            held[loop] = asyncio.ensure_future(anext(holder)), holder
+        return asyncio.shield(held[loop][0])
 
     async def _hold(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[T, None]:
         try:
             async with self._opener() as resource:
                 yield resource
         finally:
-            self._opening.pop(loop, None)
-            self._holders.pop(loop, None)
+            self._held().pop(loop, None)

@@ -10,7 +10,7 @@ from sureloop.concurrency import invoke
 from sureloop.errors import StoreError
 from sureloop.events import Event, Halted
 from sureloop.history import History
-from sureloop.journal import Journal
+from sureloop.journal import Journal, fill_in
 from sureloop.observers import TextRelay
 from sureloop.state import State
 
@@ -74,7 +74,7 @@ class Driver:
             self.journal.stage(self._timed(event))
 
     def _timed(self, event: Event) -> Event:
-        vars(event)["elapsed"] = math.ceil((time.monotonic() - self._zero) * 1e4) / 1e4
+        fill_in(event, "elapsed", math.ceil((time.monotonic() - self._zero) * 1e4) / 1e4)
         return event
 
     async def stop_at(self, limit: str) -> None:

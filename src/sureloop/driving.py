@@ -9,10 +9,11 @@ from sureloop.children import cancel_tree, parent_cancelled, tell_parent
 from sureloop.conversations import check_owner, other_runs
 from sureloop.driver import Driver, Interrupted
 from sureloop.errors import RunBusy, Unavailable, UsageError, describe, log
-from sureloop.events import Decided, Resumed, Started
+from sureloop.events import Decided, Event, Resumed, Started
 from sureloop.journal import Journal
 from sureloop.loop import loop
 from sureloop.observers import guarded
+from sureloop.replies import configuration
 from sureloop.state import State
 from sureloop.stores.base import Query, claim_key
 from sureloop.tools.execute import revisit
@@ -129,7 +130,12 @@ async def create(agent: "Agent[Any]", journal: Journal, new: Started) -> bool:
     state = journal.state
     agent.check_priced(new.limits["cost_usd"])
     await check_owner(journal.store, new)
-    if await journal.append(new, when=lambda: not state.events):
+    events: list[Event] = [new]
+    toolbox, text = agent.toolbox, agent.instructions
+    if journal.claim and isinstance(text, str) and new.tools is None and not toolbox.toolsets:
+        # What the model will be told is known already, so it can share this commit.
+        events += filter(None, [configuration(agent, toolbox, text, state)])
+    if await journal.append(*events, when=lambda: not state.events):
         return True
     check_same(state.started, new)
     return False

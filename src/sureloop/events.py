@@ -1,11 +1,11 @@
-"""The events of a run. Their JSON is the stored format, so a change here needs a migration."""
+"""The events of a run. Their fields are the stored format, so a change here needs a migration."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 from sureloop import clock
-from sureloop.models.base import Reply, ToolCall, Usage
+from sureloop.models.base import Reply, Usage
 from sureloop.text import dumps
 
 FORMAT = 1
@@ -33,14 +33,13 @@ Outcome = Literal[
 ]
 
 E = TypeVar("E", bound="Event")
-_TYPES: dict[str, type["Event"]] = {}
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 def _event(cls: type[E]) -> type[E]:
     cls.type = cls.__name__
-    _TYPES[cls.type] = cls
-    return dataclass(frozen=True, kw_only=True)(cls)
+    # Event has the other methods, since making them for each class would slow the import.
+    return dataclass(frozen=True, kw_only=True, slots=True, repr=False, eq=False)(cls)
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Pending:
         return self.expires_at is not None and self.expires_at <= clock.now()
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class Event:
     """The journal fills in these fields as it appends an event."""
 
@@ -73,9 +72,21 @@ class Event:
     elapsed: float | None = None  # Driving time so far. Only the driver's events have it.
 
     def to_dict(self) -> dict[str, Any]:
-        """The event as plain JSON, which `from_dict` reads back."""
-        data: dict[str, Any] = json.loads(dumps({"type": self.type, **vars(self)}))
+        """The event as plain JSON."""
+        data: dict[str, Any] = json.loads(dumps({"type": self.type, **self._values()}))
         return data
+
+    def _values(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash((self.run_id, self.seq))
+
+    def __repr__(self) -> str:
+        return f"{self.type}({', '.join(f'{k}={v!r}' for k, v in self._values().items())})"
 
 
 @_event
@@ -237,45 +248,13 @@ class Delegated(CallEvent):
     usage: Usage
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class TextDelta(Event):
     """More of the reply's text. Streamed, and never stored."""
 
-    type = "TextDelta"
     text: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class TextDiscarded(Event):
     """The reply's text so far is void. Streamed, and never stored."""
-
-    type = "TextDiscarded"
-
-
-def encode(event: Event) -> str:
-    """The stored form, which leaves the run and the position to the store."""
-    data = {name: value for name, value in vars(event).items() if value is not None}
-    del data["run_id"], data["seq"]
-    data["type"] = event.type
-    return dumps(data).decode()
-
-
-def decode(row: str, run_id: str, seq: int) -> Event:
-    return _build(json.loads(row), run_id=run_id, seq=seq)
-
-
-def from_dict(data: dict[str, Any]) -> Event:
-    """Read what `Event.to_dict` made. Anything else is a KeyError or a TypeError."""
-    return _build(dict(data))
-
-
-def _build(data: dict[str, Any], **position: Any) -> Event:
-    cls = _TYPES[data.pop("type")]
-    if cls is Replied:
-        reply = data["reply"]
-        calls = tuple(ToolCall(**call) for call in reply["calls"])
-        data["reply"] = Reply(**{**reply, "calls": calls, "usage": Usage(**reply["usage"])})
-    elif cls is Delegated:
-        data["pending"] = tuple(Pending(**item) for item in data["pending"])
-        data["usage"] = Usage(**data["usage"])
-    return cls(**data, **position)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from sureloop.calls import CallState
 from sureloop.events import Shortened
@@ -19,24 +18,26 @@ _SOURCES = {
 }
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Exchange:
     """Messages that stay or go together, so that no call is parted from its result."""
 
     messages: tuple[Message, ...]
+    _blanked: "Exchange | None" = None
 
-    @cached_property
+    @property
     def results(self) -> tuple[Result, ...]:
         return tuple(r for m in self.messages if isinstance(m, Results) for r in m.results)
 
-    @cached_property
+    @property
     def size(self) -> int:
         said = sum(len(m.text) for m in self.messages if not isinstance(m, Results))
         return said + sum(len(r.text) + len(r.call.arguments) for r in self.results)
 
-    @cached_property
+    @property
     def blanked(self) -> "Exchange":
-        return self.capped(0)
+        self._blanked = self._blanked or self.capped(0)  # Kept, so that it is encoded once.
+        return self._blanked
 
     def capped(self, cap: int) -> "Exchange":
         def cut(result: Result) -> Result:

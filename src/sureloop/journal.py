@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sureloop import clock
+from sureloop import clock, rows
 from sureloop import events as ev
 from sureloop.calls import CallState
 from sureloop.errors import RunBusy, StoreError, UnknownRun, log
@@ -19,6 +19,9 @@ from sureloop.run import Run
 from sureloop.state import State
 from sureloop.stores import Claim, Store, Summary
 from sureloop.text import is_id
+
+# Nobody else has seen an event when this is used, so it is frozen for all who will.
+fill_in = object.__setattr__
 
 
 class Journal:
@@ -54,10 +57,10 @@ class Journal:
 
     async def _catch_up(self) -> bool:
         known = len(self.state.events)
-        rows = await self.store.read(self.run_id, known)
-        for seq, row in enumerate(rows, known + 1):
+        missed = await self.store.read(self.run_id, known)
+        for seq, row in enumerate(missed, known + 1):
             try:
-                event = ev.decode(row, self.run_id, seq)
+                event = rows.decode(row, self.run_id, seq)
                 self.state.apply(event)
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise StoreError(
@@ -65,9 +68,9 @@ class Journal:
                     "Restore the store from a backup."
                 ) from None
             self.usurped |= isinstance(event, ev.Resumed)
-        if rows:
+        if missed:
             self._indexed = self.state.status, self.state.pending
-        return bool(rows)
+        return bool(missed)
 
     def check_claim(self) -> None:
         if self.claim and (self.usurped or not self.claim.held()):
@@ -79,9 +82,10 @@ class Journal:
         This is for the driver's own bookkeeping, which only a cancel can overtake.
         """
         state = self.state
-        # Nobody else has seen the event yet, so it is frozen for all who will.
-        vars(event).update(run_id=self.run_id, seq=len(state.events) + 1, at=clock.now())
-        self.staged.append(ev.encode(event))
+        fill_in(event, "run_id", self.run_id)
+        fill_in(event, "seq", len(state.events) + 1)
+        fill_in(event, "at", clock.now())
+        self.staged.append(rows.encode(event))
         self._closed += state.apply(event)
 
     async def append(self, *events: ev.Event, when: Callable[[], object]) -> bool:

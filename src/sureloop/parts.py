@@ -119,7 +119,7 @@ class Parts(Generic[OutputT]):
         return self._store
 
     def full_instructions(self, text: str) -> str:
-        return clean("\n\n".join(part for part in (text, *self._appendix) if part))
+        return clean("\n\n".join(filter(None, (text, *self._appendix))))
 
     def full_origin(self) -> dict[str, str]:
         origin = dict(self.origin)

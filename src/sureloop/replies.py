@@ -3,15 +3,20 @@
 import os
 import time
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sureloop.driver import Driver
 from sureloop.errors import ModelError, UsageError, describe
 from sureloop.events import Answered, Configured, Corrected, Replied
 from sureloop.limits import MAX_CALLS_PER_REPLY, MAX_SHOWN_CHARS, MAX_TEXT_CHARS
 from sureloop.models.base import Reply, Request, ToolCall
+from sureloop.state import State
 from sureloop.text import as_text, clean, dumps, shorten
 from sureloop.tools.schema import Invalid, parse_answer
+from sureloop.tools.toolbox import Toolbox
+
+if TYPE_CHECKING:
+    from sureloop.agent import Agent
 
 _ID_LETTERS = b"abcdefghijkmnpqrstuvwxyz23456789" * 8  # A letter for each value of a byte.
 
@@ -44,8 +49,19 @@ async def ask_model(driver: Driver) -> None:
         await driver.fail("refusal", f"The model refused. {shorten(reply.text, 500)}".strip())
 
 
+def configuration(
+    agent: "Agent[Any]", toolbox: Toolbox, text: str, state: State
+) -> Configured | None:
+    """What the model is about to be told, as far as that has changed."""
+    now = agent.full_instructions(text), toolbox.record, agent.labels
+    told = state.instructions, state.tools, state.labels
+    if now == told:
+        return None
+    changes: list[Any] = [None if new == old else new for new, old in zip(now, told, strict=True)]
+    return Configured(instructions=changes[0], tools=changes[1], labels=changes[2])
+
+
 async def _configure(driver: Driver) -> bool:
-    """Journal what the model is about to be told, if it has changed."""
     agent, state = driver.agent, driver.state
     text: Any = agent.instructions
     if callable(text):
@@ -54,13 +70,8 @@ async def _configure(driver: Driver) -> bool:
             fault = describe(error) if error else f"{type(text).__name__} in place of text"
             await driver.fail("model_error", f"The instructions function gave {fault}.")
             return False
-    now = {
-        "instructions": agent.full_instructions(text),
-        "tools": driver.toolbox.record,
-        "labels": agent.labels,
-    }
-    changes: dict[str, Any] = {k: v for k, v in now.items() if v != getattr(state, k)}
-    return not changes or await driver.record(Configured(**changes))
+    change = configuration(agent, driver.toolbox, text, state)
+    return not change or await driver.record(change)
 
 
 async def _model_failed(driver: Driver, error: BaseException | None) -> None:

@@ -14,7 +14,7 @@ from sureloop.report import next_step, report
 OutputT = TypeVar("OutputT", covariant=True, default=str)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Call:
     """One call that the model proposed, and what became of it."""
 

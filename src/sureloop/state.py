@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,10 @@ from sureloop.text import dumps
 if TYPE_CHECKING:
     from sureloop.history import Exchange
 
-_DEFAULT_LIMITS = Limits()
+_limits = lru_cache(maxsize=64, typed=True)(Limits.model_construct)  # Most runs have the same.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Turn:
     """One reply, and what came of it."""
 
@@ -31,9 +32,10 @@ class Turn:
 
     @property
     def unusable(self) -> bool:
-        if self.calls:
-            return all(call.outcome in ("invalid", "unknown_tool") for call in self.calls)
-        return self.correction is not None
+        for call in self.calls:
+            if call.outcome not in ("invalid", "unknown_tool"):
+                return False
+        return bool(self.calls) or self.correction is not None
 
 
 class State:
@@ -55,7 +57,7 @@ class State:
         self.delegations: list[CallState] = []
         self.writes: dict[str, list[CallState]] = {}  # By mark.
         self.last_write: CallState | None = None  # The last that took effect.
-        self.limits = _DEFAULT_LIMITS
+        self.limits = _limits()
         self.instructions: str | None = None
         self.tools: list[dict[str, Any]] | None = None
         self.labels = False
@@ -67,16 +69,16 @@ class State:
         self.own_usage = Usage()
         self.history: list[Exchange] | None = None  # Kept once the run has ended.
         self._frozen_calls: tuple[Call, ...] = ()
-        self._pending: tuple[Pending, ...] | None = None
+        self._has_waited = False  # Until a call has, nothing can be pending.
+        self._pending: tuple[Pending, ...] | None = ()
         self._unusable_before = 0
-        self._last_results: dict[object, object] = {}
-        self._repeats: dict[object, int] = {}
+        self._last_alike: dict[bytes, CallState] = {}  # By tool and arguments.
+        self._repeats: dict[bytes, int] = {}
         for event in events:
             self.apply(event)
         for call in self._former_calls.values():
-            call.close(
-                "cancelled", None
-            )  # Its reply was not committed, unless it is applied again.
+            # Its reply was not committed, unless it is applied again.
+            call.close("cancelled", None)
 
     def apply(self, event: ev.Event) -> list[CallState]:
         """Fold in one event, and return the calls that it gave an outcome."""
@@ -90,10 +92,10 @@ class State:
                 self._take_step(event.reply)
             case ev.Started():
                 self.started = event
-                self.limits = self.limits.model_copy(update=event.limits)
+                self.limits = _limits(**event.limits)
             case ev.Resumed():
                 self.halted = None
-                self.limits = self.limits.model_copy(update=event.limits)
+                self.limits = _limits(**vars(self.limits) | event.limits)
                 for call in self.open_calls:
                     call.child_waits = False  # Its approvals may have expired since.
             case ev.Configured():
@@ -114,7 +116,7 @@ class State:
                 closed = self._interrupt(cancel=True)
         if closed:
             self.open_calls = [call for call in self.open_calls if call.open]
-        self._pending = None
+        self._pending = None if self._has_waited else ()
         return closed
 
     def _take_step(self, reply: Reply) -> None:
@@ -123,12 +125,12 @@ class State:
         if reply.refusal:
             return
         self._unusable_before = self._unusable_in_a_row()
+        self.open_calls = []
         for proposal in reply.calls:
-            call = CallState(proposal.id, proposal.tool, proposal, self.steps)
-            if former := self._former_calls.pop(proposal.id, None):
-                former.__dict__, call = call.__dict__, former
+            call = self._former_calls.pop(proposal.id, None) or CallState.__new__(CallState)
+            CallState.__init__(call, proposal.id, proposal.tool, proposal, self.steps)
             self.calls[proposal.id] = call
-        self.open_calls = [self.calls[proposal.id] for proposal in reply.calls]
+            self.open_calls.append(call)
         self.turns.append(Turn(reply, self.open_calls, self.labels))
 
     def _apply_to_call(self, call: CallState, event: ev.CallEvent) -> list[CallState]:
@@ -139,6 +141,8 @@ class State:
             if event.child:
                 self.delegations.append(call)
         call.apply(event)
+        if call.waiting or call.delegated:
+            self._has_waited = True
         if call.outcome == before:
             return []
         if before is not None:  # Hindsight: what was made from the old outcome is stale.
@@ -156,14 +160,16 @@ class State:
         for call in closed:
             if call.in_doubt:
                 call.close("unknown", IN_DOUBT)
+                self._has_waited = True
             else:
                 call.close("cancelled", "The run was cancelled.")
         return closed
 
     def _count_repeat(self, call: CallState) -> None:
-        key = call.tool, dumps(call.admitted.args) if call.admitted else call.proposal.arguments
-        if self._last_results.get(key) != (call.outcome, call.result):
-            self._last_results[key] = call.outcome, call.result
+        key = dumps((call.tool, call.admitted.args if call.admitted else call.proposal.arguments))
+        last = self._last_alike.get(key, call)
+        if last is call or (last.outcome, last.result) != (call.outcome, call.result):
+            self._last_alike[key] = call
             self._repeats = {}
         self._repeats[key] = self._repeats.get(key, 0) + 1
 
@@ -181,7 +187,8 @@ class State:
             return "done" if isinstance(self.ended, ev.Answered) else "cancelled"
         if self.halted:
             return "waiting" if self.pending else self.halted.status
-        return "waiting" if not self.ungated() and self.pending and not self.ready() else "running"
+        waits = self._has_waited and not self.ungated() and self.pending and not self.ready()
+        return "waiting" if waits else "running"
 
     def ungated(self) -> CallState | None:
         """The first call that has not been through the gates."""

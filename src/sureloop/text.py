@@ -6,7 +6,7 @@ import re
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from sureloop.errors import UsageError
 from sureloop.limits import MAX_ID_CHARS, MAX_SHOWN_CHARS
@@ -21,7 +21,7 @@ _BLANK = re.compile(
 
 def clean(text: str) -> str:
     """Replace lone surrogates, which no store or provider accepts."""
-    return text.encode(errors="replace").decode()
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def dumps(value: Any) -> bytes:
@@ -31,6 +31,14 @@ def dumps(value: Any) -> bytes:
     except (PydanticSerializationError, UnicodeError):
         text = json.dumps(value, ensure_ascii=False, default=_plain)
         return text.encode(errors="replace")
+
+
+def loads(data: str | bytes) -> Any:
+    """Decode JSON. The slower parser also takes a lone surrogate, which a model may send."""
+    try:
+        return from_json(data)
+    except (ValueError, TypeError):
+        return json.loads(data)
 
 
 def _plain(value: Any) -> Any:

@@ -9,13 +9,22 @@ import multiprocessing
 import stat
 import subprocess
 import sys
-import weakref
 
 import pytest
 from core.kit import Shop, eventually, told
 from pydantic import BaseModel
 
-from sureloop import Agent, Context, Limits, Run, UnknownRun, UsageError, ask_person, events, tool
+from sureloop import (
+    Agent,
+    Context,
+    Limits,
+    Run,
+    UnknownRun,
+    UsageError,
+    ask_person,
+    rows,
+    tool,
+)
 from sureloop.models import Planner
 from sureloop.testing import Scripted, ScriptError, call
 
@@ -117,7 +126,7 @@ async def test_a_stream_is_the_journal_with_text_and_then_the_run(store):
         None,
         "final",
     ]
-    assert tuple(events.from_dict(event.to_dict()) for event in run.events) == run.events
+    assert tuple(rows.from_dict(event.to_dict()) for event in run.events) == run.events
 
 
 async def test_watch_follows_a_run_through_its_wait(store):
@@ -182,10 +191,10 @@ async def test_the_journal_grows_in_line_with_the_steps():
 @pytest.mark.parametrize("replies", [(LOOK, "end"), (A,)])
 async def test_a_run_that_ended_or_waits_holds_no_memory(replies):
     agent = Shop().agent(*replies)
-    first_event = weakref.ref((await agent.run("go")).events[0])
+    run_id = (await agent.run("go")).id
     await asyncio.sleep(0)
     gc.collect()
-    assert first_event() is None
+    assert not [x for x in gc.get_objects() if type(x) is events.Started and x.run_id == run_id]
 
 
 async def test_a_script_fails_on_a_surprise():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from proof.shop import plan
 
-from sureloop import Limits, events
+from sureloop import Limits, rows
 from sureloop.stores import Query
 from sureloop.testing import call, replay
 
@@ -31,7 +31,7 @@ async def test_every_kind_of_event_is_read_with_all_its_fields(agent):
             assert row.items() <= event.to_dict().items()
         assert (run.status, run.pending, run.usage) == (listed.status, listed.pending, listed.usage)
         kinds |= {type(event) for event in run.events}
-    assert kinds == set(events._TYPES.values()) - {events.CallEvent}
+    assert kinds == set(rows.STORED.values())
 
 
 async def test_each_run_stands_as_it_did(agent):

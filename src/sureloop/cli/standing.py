@@ -95,7 +95,7 @@ def status_of(run: Any) -> tuple[str, str]:
 def run_json(run: Run[Any]) -> dict[str, Any]:
     """The run under the names that it has in Python."""
     data = {name: value for name, value in vars(run).items() if name != "earlier"}
-    events = [{"type": event.type, **vars(event)} for event in run.events]
+    events = [event.to_dict() for event in run.events]
     return data | {"events": events, "children": [run_json(child) for child in run.children]}
 
 

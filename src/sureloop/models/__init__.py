@@ -19,12 +19,12 @@ from sureloop.models.base import (
 )
 from sureloop.models.chat import ChatCompletions
 from sureloop.models.fallback import Fallback
+from sureloop.models.hosted import Timeout
 from sureloop.models.planner import Planner
 from sureloop.models.prices import Price
 from sureloop.models.providers import from_environment
 from sureloop.models.responses import Responses
 from sureloop.models.strings import from_string
-from sureloop.models.transport import Timeout
 
 __all__ = [
     "Anthropic",

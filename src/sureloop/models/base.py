@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from sureloop.text import dumps
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from sureloop.run import Call
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Usage:
     """Tokens and money spent. `input_tokens` includes the cache, and output includes reasoning."""
 
@@ -40,15 +41,15 @@ class Encodable:
     """A frozen value that remembers its wire forms, under keys that name none of its fields."""
 
     def encoded(self, key: str, encode: Callable[[Self], bytes]) -> bytes:
-        wire: bytes | None = self.__dict__.get(key)
+        wire: bytes | None = getattr(self, key, None)
         if wire is None:
-            wire = self.__dict__[key] = encode(self)
+            object.__setattr__(self, key, wire := encode(self))
         return wire
 
 
 def encoded_already(values: Sequence[Encodable], key: str) -> list[bytes]:
     """Each value's wire form, or b"" where it has none yet."""
-    return [value.__dict__.get(key, b"") for value in values]
+    return list(map(getattr, values, repeat(key), repeat(b"")))
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class ToolSpec(Encodable):
     parameters: dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ToolCall:
     """A call that a model proposes. Nothing in it has been checked."""
 
@@ -95,7 +96,7 @@ class Reply(Encodable):
     refusal: bool = False  # The provider declined, and `text` may say why.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Result:
     """What became of one call. `text` names any outcome other than "ok"."""
 

@@ -1,24 +1,27 @@
-"""A model behind HTTP, whatever its protocol: keys, history, retries, prices and error lines."""
+"""A model behind HTTP, whatever its protocol: keys, retries, prices and error lines."""
 
 import asyncio
 import logging
 import random
 import re
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sureloop.concurrency import in_thread, invoke
 from sureloop.errors import Failure, ModelError, UsageError
 from sureloop.models import json_mode, prices
-from sureloop.models.base import Message, Reply, Request, Results, ToolSpec, Usage, encoded_already
+from sureloop.models.base import Reply, Request, Usage
 from sureloop.models.faults import Fault, redacted
 from sureloop.models.providers import BAD_URL, choose, first_set
-from sureloop.models.transport import Endpoint, Timeout
-from sureloop.models.wire import EMPTY, CallIds, ReplyReader, Watched, items
-from sureloop.text import dumps
+from sureloop.models.wire import ReplyReader, Watched
+from sureloop.models.writer import RequestWriter
+
+if TYPE_CHECKING:
+    from sureloop.models.transport import Endpoint
 
 log = logging.getLogger("sureloop.models")
 
@@ -28,7 +31,20 @@ MAX_RETRY_AFTER_SECONDS = 120
 _OURS = {"model", "messages", "input", "system", "instructions", "tools", "n"}
 
 
-class Hosted(ABC):
+@dataclass(frozen=True)
+class Timeout:
+    """Seconds for one attempt: to connect, for the next bytes to arrive, and in all."""
+
+    connect: float = 10
+    read: float = 300
+    total: float = 600
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(s, int | float) and 0 < s < 1e9 for s in vars(self).values()):
+            raise UsageError("A model's timeout is a number of seconds above 0, or a Timeout.")
+
+
+class Hosted(RequestWriter):
     """A model behind HTTP. A subclass gives one protocol's shapes.
 
     Args:
@@ -46,10 +62,8 @@ class Hosted(ABC):
         provider: Whose address, key and prices to use, as in a model string.
     """
 
-    protocol: ClassVar[str]
     _reader: ClassVar[type[ReplyReader]]
     _home: ClassVar[str] = "openai"
-    _history_field: ClassVar[bytes] = b"messages"
     _default_settings: ClassVar[Mapping[str, Any]] = {}
     _default_headers: ClassVar[Mapping[str, str]] = {}
 
@@ -105,39 +119,15 @@ class Hosted(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
-    def _configure(self, settings: dict[str, Any]) -> None:
-        """Encode the fields that every request starts with, streamed and not."""
-        self._settings = settings
-        fields = {"model": self.model} | {k: v for k, v in settings.items() if v is not None}
-        self._streamed_start = b"{" + items({"stream": True} | fields)
-        fields.pop("stream_options", None)
-        self._whole_start = b"{" + items(fields)
-
-    # What a protocol supplies.
-
     @abstractmethod
     def _path(self, base: str) -> str:
         """The path to post to, given the base URL's."""
 
-    @abstractmethod
-    def _add_instructions(self, text: str, fields: list[bytes], history: list[bytes]) -> None:
-        """Add the instructions to a request's fields, or else to its messages."""
-
-    @abstractmethod
-    def _encode_tool(self, tool: ToolSpec) -> bytes: ...
-
-    @abstractmethod
-    def _encode_reply(self, reply: Reply, ids: Sequence[str], native: Any) -> bytes: ...
-
-    @abstractmethod
-    def _encode_results(self, results: Results, ids: Sequence[str]) -> bytes: ...
-
-    @abstractmethod
-    def _constrain(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """The fields that hold a reply to a JSON Schema."""
-
     def _adapt(self, fault: Fault, sent: bytes) -> bool:
-        """Change later requests so as to avoid `fault`, and say whether to try again."""
+        """Change later requests so as to avoid `fault`, and say whether to try again.
+
+        `sent` is the start of the request, with every field but the history.
+        """
         return False
 
     # Asking.
@@ -166,7 +156,7 @@ class Hosted(ABC):
                 wasted.append(reader.usage)
                 if fault.kind in ("bad_call", "refusal"):
                     return self._rejected(fault, wasted)
-                if self._switch_to_json(fault, as_json) or self._adapt(fault, body):
+                if self._switch_to_json(fault, as_json) or self._adapt(fault, body.opening):
                     continue
                 wait = _backoff(retries) if fault.retry_after is None else fault.retry_after
                 allowed = min(MAX_RETRY_AFTER_SECONDS, request.deadline - time.monotonic())
@@ -208,7 +198,9 @@ class Hosted(ABC):
 
     # The address and the key, read on first use.
 
-    def _connect(self) -> Endpoint:
+    def _connect(self) -> "Endpoint":
+        from sureloop.models.transport import Endpoint
+
         try:
             self._endpoint = Endpoint(self._provider.base_url(), self._path, self._timeout)
         except ValueError:
@@ -244,54 +236,6 @@ class Hosted(ABC):
             return "Pass a valid key as api_key=."
         return f"Set {self._provider.key_variables[0]} to a valid key."
 
-    # Requests, joined from parts that are each encoded once.
-
-    def _body(self, request: Request, as_json: bool) -> bytes:
-        streamed = self._settings.get("stream", request.stream is not None)
-        fields = [self._streamed_start if streamed else self._whole_start]
-        instructions, messages = request.instructions, request.messages
-        if as_json and json_mode.applies(request):
-            instructions, messages, schema = json_mode.prepare(request)
-            fields.append(items(self._constrain(schema)))
-            if self._provider.name == "ollama" and "temperature" not in self._settings:
-                fields.append(b'"temperature":0')  # At its default of 1, small models wander.
-        elif request.tools:
-            tools = [tool.encoded(self.protocol, self._encode_tool) for tool in request.tools]
-            fields.append(b'"tools":[%b]' % b",".join(tools))
-        history = self._history(messages, as_json) or [b""]
-        if instructions.strip():
-            self._add_instructions(instructions, fields, history)
-        fields.append(b'"%b":[%b' % (self._history_field, history[0]))
-        history[0] = b",".join(fields)
-        history[-1] += b"]}"
-        return b",".join(history)
-
-    def _history(self, messages: Sequence[Message], as_json: bool) -> list[bytes]:
-        key = f"{self.protocol} {as_json} {self.name}"
-        parts = encoded_already(messages, key)
-        ids = CallIds(messages, self.name)
-
-        def encode(message: Message) -> bytes:
-            if as_json:
-                message = json_mode.as_plain(message)
-            if isinstance(message, Results):
-                return self._encode_results(message, ids.at(position - 1))
-            if isinstance(message, Reply):
-                own = message.model == self.name and isinstance(message.native, dict)
-                native = message.native.get(self.protocol) if own else None
-                return self._encode_reply(
-                    message, ids.at(position) if message.calls else (), native
-                )
-            return dumps(
-                {"role": "user", "content": message.text if message.text.strip() else EMPTY}
-            )
-
-        position = 0
-        for _ in range(parts.count(b"")):  # Usually just the last two.
-            position = parts.index(b"", position)
-            parts[position] = messages[position].encoded(key, encode)
-        return parts
-
     # Prices.
 
     @property
@@ -299,7 +243,7 @@ class Hosted(ABC):
         """Whether replies carry a cost, which `Limits.cost_usd` needs."""
         return self._pricer() is not None
 
-    @property
+    @cached_property
     def _in_price_table(self) -> bool:
         provider = self._provider
         remote = provider.name not in ("local", "ollama") and provider.url.startswith("https:")
@@ -315,17 +259,19 @@ class Hosted(ABC):
     def _bill(self, usage: Usage, *more: Usage) -> Usage:
         if cost := self._pricer():
             usage = replace(usage, cost_usd=cost(usage))
-        return sum(map(self._bill, filter(lambda other: other.tokens, more)), usage)
+        for other in more:
+            usage += self._bill(other) if other.tokens else Usage()
+        return usage
 
     # Errors.
 
-    def _secrets(self, endpoint: Endpoint, headers: dict[str, str]) -> list[str]:
+    def _secrets(self, endpoint: "Endpoint", headers: dict[str, str]) -> list[str]:
         """The key of one attempt, and the user's own headers and query, which may hold one too."""
         public = ("content-type", "anthropic-beta", *self._default_headers)
         sent = [v.removeprefix("Bearer ") for name, v in headers.items() if name not in public]
         return [*sent, *endpoint.url.query.values()]
 
-    def _explain(self, fault: Fault, endpoint: Endpoint) -> ModelError:
+    def _explain(self, fault: Fault, endpoint: "Endpoint") -> ModelError:
         """One line with the cause and the mend."""
         provider, said, at = self._provider, fault.detail, endpoint.origin
         reason: Failure = "model_unavailable" if fault.temporary else "model_error"

@@ -1,4 +1,7 @@
-"""One HTTP exchange with a model: a POST, answered by JSON or by a stream of JSON events."""
+"""One HTTP exchange with a model: a POST, answered by JSON or by a stream of JSON events.
+
+Only a model's first request imports this, because aiohttp is slow to load.
+"""
 
 import asyncio
 import contextlib
@@ -6,39 +9,28 @@ import json
 import os
 import resource
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from aiohttp.abc import AbstractStreamWriter
+from yarl import URL
 
 from sureloop.concurrency import PerLoop
-from sureloop.errors import UsageError
 from sureloop.models.faults import Fault, from_response
 from sureloop.models.providers import is_loopback
-from sureloop.models.wire import ReplyReader
+from sureloop.models.wire import Body, ReplyReader
+from sureloop.text import loads
 
 if TYPE_CHECKING:
-    import aiohttp
+    from sureloop.models.hosted import Timeout
 
 MAX_RESPONSE_BYTES = 128 * 2**20
 # After a stream's last event, the wait for its end, without which the connection cannot be reused.
 LINGER_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
-class Timeout:
-    """Seconds for one attempt: to connect, for the next bytes to arrive, and in all."""
-
-    connect: float = 10
-    read: float = 300
-    total: float = 600
-
-    def __post_init__(self) -> None:
-        if not all(isinstance(s, int | float) and 0 < s < 1e9 for s in vars(self).values()):
-            raise UsageError("A model's timeout is a number of seconds above 0, or a Timeout.")
-
-
-def _open_session() -> "aiohttp.ClientSession":
-    import aiohttp
-
+def _open_session() -> aiohttp.ClientSession:
     # Requests queue only when the process would otherwise run out of files, which the store and
     # the tools need too. Every model shares this session, so it keeps no cookies.
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -51,13 +43,26 @@ def _open_session() -> "aiohttp.ClientSession":
 _session = PerLoop(_open_session)
 
 
+class _Joined(aiohttp.Payload):
+    """Joined only as it is sent, so that no second copy of a history waits for the reply."""
+
+    _value: Body
+
+    @property
+    def size(self) -> int:
+        return self._value.size()
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        await writer.write(self._value.joined())
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return self._value.joined().decode(encoding, errors)
+
+
 class Endpoint:
     """An address, with all that can be worked out before the first request."""
 
-    def __init__(self, base_url: str, path: Callable[[str], str], timeout: Timeout) -> None:
-        import aiohttp
-        from yarl import URL
-
+    def __init__(self, base_url: str, path: Callable[[str], str], timeout: "Timeout") -> None:
         base = URL(base_url)
         if base.scheme not in ("http", "https") or not base.host or base.user or base.password:
             raise ValueError
@@ -65,40 +70,47 @@ class Endpoint:
         self.origin = str(base.origin())  # A path or a query may hold a secret.
         self._proxy = None
         if not is_loopback(base.host):
-            from urllib.request import getproxies, proxy_bypass
-
             proxies = getproxies()
             proxy = proxies.get(base.scheme) or proxies.get("all")
             if proxy and not proxy_bypass(f"{base.host}:{base.port}"):
                 self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}")
-        self._timeout = aiohttp.ClientTimeout(
-            total=timeout.total, sock_connect=timeout.connect, sock_read=timeout.read
-        )
+        self._timeout = timeout
+        self._to_connect = aiohttp.ClientTimeout(sock_connect=timeout.connect)
 
-    async def post(self, headers: dict[str, str], body: bytes, reader: ReplyReader) -> None:
+    async def post(self, headers: dict[str, str], body: Body, reader: ReplyReader) -> None:
         """Give the response to `reader`, or raise a Fault."""
         session = await _session.get()
+        now, silence = asyncio.get_running_loop().time, self._timeout.read
+        end = now() + self._timeout.total
+        # One timer serves `read` and `total`, where aiohttp would set three for each request.
+        patience = asyncio.timeout_at(min(now() + silence, end))
+
+        def wait_on() -> None:
+            if not patience.expired():
+                patience.reschedule(min(now() + silence, end))
+
         try:
-            async with session.post(
-                self.url,
-                data=body,
-                headers=headers,
-                proxy=self._proxy,
-                timeout=self._timeout,
-                allow_redirects=False,
-            ) as response:
-                await _read(response, reader)
+            async with (
+                patience,
+                session.post(
+                    self.url,
+                    data=_Joined(body),
+                    headers=headers,
+                    proxy=self._proxy,
+                    timeout=self._to_connect,
+                    allow_redirects=False,
+                ) as response,
+            ):
+                await _read(response, reader, wait_on)
         except Fault:
             raise
         except Exception as error:
-            if fault := self._network_fault(error):
+            if fault := self._network_fault(error, silent=patience.when() != end):
                 raise fault from None
             raise
 
-    def _network_fault(self, error: Exception) -> Fault | None:
+    def _network_fault(self, error: Exception, silent: bool) -> Fault | None:
         """Describe an error in our own words, since aiohttp's quote addresses and headers."""
-        import aiohttp
-
         via = " through the proxy" if self._proxy else ""
         match error:
             case aiohttp.ClientSSLError():
@@ -110,11 +122,9 @@ class Endpoint:
             case aiohttp.ClientConnectorError():
                 return Fault("unreachable", os.strerror(error.errno or 0).lower() + via)
             case aiohttp.ConnectionTimeoutError():
-                return Fault(
-                    "unreachable", f"no connection{via} in {self._timeout.sock_connect:g} s"
-                )
-            case aiohttp.SocketTimeoutError():
-                return Fault("temporary", f"silent for {self._timeout.sock_read:g} s")
+                return Fault("unreachable", f"no connection{via} in {self._timeout.connect:g} s")
+            case TimeoutError() if silent:
+                return Fault("temporary", f"silent for {self._timeout.read:g} s")
             case TimeoutError():
                 return Fault("temporary", f"no whole reply in {self._timeout.total:g} s")
             case aiohttp.ClientError() | aiohttp.http.HttpProcessingError() | OSError():
@@ -122,7 +132,9 @@ class Endpoint:
         return None
 
 
-async def _read(response: "aiohttp.ClientResponse", reader: ReplyReader) -> None:
+async def _read(
+    response: aiohttp.ClientResponse, reader: ReplyReader, wait_on: Callable[[], None]
+) -> None:
     content = response.content
     streamed = response.status == 200 and "event-stream" in response.headers.get("Content-Type", "")
     events = _Events(reader) if streamed else None
@@ -130,6 +142,8 @@ async def _read(response: "aiohttp.ClientResponse", reader: ReplyReader) -> None
     take = events.feed if events else chunks.append
     try:
         while not (content.at_eof() or (events and events.done)):
+            if not content.is_eof():
+                wait_on()
             take(await content.readany())
             if content.total_bytes > MAX_RESPONSE_BYTES:
                 raise Fault("address", f"a response of over {MAX_RESPONSE_BYTES >> 20} MB")
@@ -138,7 +152,7 @@ async def _read(response: "aiohttp.ClientResponse", reader: ReplyReader) -> None
         elif response.status != 200 or b"".join(chunks[:1]).lstrip().startswith(b"<"):
             raise from_response(response.status, response.headers, b"".join(chunks))
         else:
-            reader.whole(json.loads(b"".join(chunks)))
+            reader.whole(loads(b"".join(chunks)))
     except (json.JSONDecodeError, UnicodeError):
         raise Fault("temporary", "the reply was cut off or was not JSON") from None
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError):
@@ -175,7 +189,7 @@ class _Events:
         if data == "[DONE]":
             self.done = True
         elif data and not self.done:
-            self._reader.event(json.loads(data))
+            self._reader.event(loads(data))
             self.done = self._reader.ended
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
@@ -15,6 +15,8 @@ from sureloop.text import dumps
 CUT_OFF = "Your reply hit the output limit, so none of it was used. Reply more briefly."
 UNFINISHED = "The provider ended your reply early ({}), so none of it was used. Try again."
 EMPTY = "(empty)"  # Providers refuse a message with nothing in it.
+_NO_USAGE = Usage()
+_ODD = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 class ReplyReader(ABC):
@@ -25,7 +27,7 @@ class ReplyReader(ABC):
         self.ended = False  # The stream has said that it is over.
         self.text: list[str] = []
         self.calls: list[ToolCall] = []
-        self.usage = Usage()
+        self.usage = _NO_USAGE
         self.native: Any = None
         self.problem: str | None = None
         self.refusal = False
@@ -56,18 +58,19 @@ class ReplyReader(ABC):
 
 def string(value: Any) -> str:
     """A field that must be text, if it is there at all."""
-    if isinstance(value, str | None):
+    if value is None or isinstance(value, str):
         return value or ""
     raise TypeError
 
 
 def count(fields: Any, name: str) -> int:
-    return max(int((fields or {}).get(name) or 0), 0)
+    number = fields.get(name) if fields else None
+    return max(int(number), 0) if number else 0
 
 
 def arguments_text(arguments: Any) -> str:
     """Arguments as JSON text. A NaN stays one, for validation to refuse."""
-    if isinstance(arguments, str | None):
+    if arguments is None or isinstance(arguments, str):
         return arguments or ""
     return json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
 
@@ -86,7 +89,7 @@ def is_object(text: str) -> bool:
 
 def past_name(call: ToolCall) -> str:
     """A past call's tool. Providers refuse history with an odd name, even one that they made."""
-    return re.sub(r"[^a-zA-Z0-9_-]", "_", call.tool[:64]) or "unnamed"
+    return _ODD.sub("_", call.tool[:64]) or "unnamed"
 
 
 def weave(
@@ -116,6 +119,22 @@ def weave(
 def items(values: list[Any] | dict[str, Any]) -> bytes:
     """JSON without its outer brackets, ready to be joined to more."""
     return dumps(values)[1:-1]
+
+
+class Body(NamedTuple):
+    """A request's JSON, in parts that outlive it anyway."""
+
+    opening: bytes  # Every field, up to the place of the first message.
+    messages: list[bytes]
+
+    def size(self) -> int:
+        return len(self.opening) + sum(map(len, self.messages)) + max(len(self.messages), 1) + 1
+
+    def joined(self) -> bytes:
+        parts = [*self.messages] or [b""]
+        parts[0] = self.opening + parts[0]
+        parts[-1] += b"]}"
+        return b",".join(parts)
 
 
 class CallIds:

@@ -5,9 +5,7 @@ short-lived one opens no connection of its own.
 """
 
 import asyncio
-import contextlib
 import contextvars
-import os
 import random
 import threading
 import time
@@ -16,6 +14,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sureloop.concurrency import LoopThread, per_process, resolve_all
 from sureloop.errors import StoreError, needs_extra
 from sureloop.events import FORMAT
 from sureloop.stores.postgres_schema import CREATE, SETTINGS
@@ -46,12 +45,9 @@ def now() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
-class _Process:
-    """What a forked child must make anew, and must never close: the sockets are its parent's."""
-
+class _Process(LoopThread):
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.loop: asyncio.AbstractEventLoop | None = None
+        super().__init__("sureloop-postgres")
         self.pools: set[Pool] = set()
         self.tasks: set[asyncio.Task[None]] = set()
 
@@ -62,16 +58,10 @@ class _Process:
             self.tasks.add(task := asyncio.create_task(work()))
             task.add_done_callback(self.tasks.discard)
 
-        with self.lock:
-            if self.loop is None:
-                self.loop = asyncio.new_event_loop()
-                name = "sureloop-postgres"
-                threading.Thread(target=self.loop.run_forever, name=name, daemon=True).start()
-        self.loop.call_soon_threadsafe(begin, context=contextvars.Context())
+        self.started().call_soon_threadsafe(begin, context=contextvars.Context())
 
 
-_processes = [_Process()]
-os.register_at_fork(after_in_child=lambda: _processes.append(_Process()))
+_process = per_process(_Process)
 
 
 @dataclass(frozen=True)
@@ -86,7 +76,7 @@ class Pool:
 
     def __init__(self, url: str, place: str) -> None:
         self._url, self._place = url, place
-        self._process = _processes[-1]
+        self._process = _process()
         self._process.pools.add(self)
         self._idle: dict[Any, asyncio.TimerHandle] = {}
         self._reached = False
@@ -95,7 +85,7 @@ class Pool:
 
     @property
     def inherited(self) -> bool:
-        return self._process is not _processes[-1]
+        return self._process is not _process()
 
     def close(self) -> None:
         """Safe from any thread, and from the garbage collector, so it takes no lock."""
@@ -234,25 +224,10 @@ class Lane:
                     self._spare += 1
                     return
             answers = await self._answers([request for request, _ in batch])
-            by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Any]]] = {}
-            for (_, future), answer in zip(batch, answers, strict=True):
-                by_loop.setdefault(future.get_loop(), []).append((future, answer))
-            for loop, answered in by_loop.items():
-                with contextlib.suppress(RuntimeError):  # That loop has been closed.
-                    loop.call_soon_threadsafe(_deliver, answered)
+            resolve_all(zip((future for _, future in batch), answers, strict=True))
 
     async def _answers(self, requests: list[Any]) -> Sequence[Any]:
         try:
             return await self._serve(requests)
         except Exception as error:
             return [error] * len(requests)
-
-
-def _deliver(answered: list[tuple["asyncio.Future[Any]", Any]]) -> None:
-    for future, answer in answered:
-        if future.cancelled():
-            continue
-        if isinstance(answer, Exception):
-            future.set_exception(answer)
-        else:
-            future.set_result(answer)

@@ -14,13 +14,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from functools import cache
 from io import FileIO
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sureloop.concurrency import spawn
+from sureloop.concurrency import resolve_all, spawn
 from sureloop.errors import StoreError
 from sureloop.events import FORMAT
 from sureloop.stores.base import Claim, Query, Store, Summary
@@ -77,7 +77,7 @@ class SQLiteStore(Store):
         self._mutex = threading.Lock()
         self._db: sqlite3.Connection | None = None
         self._locks: FileLocks | None = None
-        self._unsynced: list[Future[None]] = []
+        self._unsynced: list[asyncio.Future[str | None]] = []
         self._syncing = False
         self._opened = contextlib.ExitStack()
         # At exit `_disconnect` closes it instead, since a thread may still be at work.
@@ -209,14 +209,14 @@ class SQLiteStore(Store):
     async def _sync(self) -> None:
         if self.place == MEMORY:
             return
-        synced: Future[None] = Future()
-        synced.set_running_or_notify_cancel()
+        synced: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         with self._mutex:
             self._unsynced.append(synced)
             if not self._syncing:
                 self._syncing = True
                 spawn(self._sync_for_all)
-        await asyncio.wrap_future(synced)
+        if fault := await synced:
+            raise self._unusable(fault)
 
     def _sync_for_all(self) -> None:
         while True:
@@ -226,11 +226,7 @@ class SQLiteStore(Store):
             if not waiting:
                 return
             fault = self._sync_log()
-            for future in waiting:
-                if fault:
-                    future.set_exception(self._unusable(fault))
-                else:
-                    future.set_result(None)
+            resolve_all([(future, fault) for future in waiting])
 
     def _sync_log(self) -> str | None:
         """Sync every commit so far, or say why that cannot be done."""
@@ -283,9 +279,13 @@ def _transaction(db: sqlite3.Connection) -> Iterator[None]:
 
 
 def _insert(db: sqlite3.Connection, run_id: str, seq: int, rows: Sequence[str]) -> bool:
-    sql = _APPEND.format(",".join(["(?, ?)"] * len(rows)))
     values = (*chain.from_iterable(enumerate(rows, seq)), run_id, seq == 1, seq - 1)
-    return db.execute(sql, values).rowcount > 0
+    return db.execute(_append_sql(len(rows)), values).rowcount > 0
+
+
+@cache
+def _append_sql(rows: int) -> str:
+    return _APPEND.format(",".join(["(?, ?)"] * rows))
 
 
 def _index(db: sqlite3.Connection, run: Summary, *, new: bool) -> None:

@@ -13,8 +13,9 @@ from pydantic import TypeAdapter
 from sureloop.agent import Agent
 from sureloop.conversations import other_runs
 from sureloop.errors import UsageError
-from sureloop.events import FORMAT, Event, from_dict
+from sureloop.events import FORMAT, Event
 from sureloop.journal import Journal
+from sureloop.rows import from_dict
 from sureloop.state import State
 from sureloop.stores import Store, StoreSpec, open_store
 from sureloop.text import dumps

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sureloop import events as ev
+from sureloop.rows import decode
 from sureloop.stores import Claim, Query, Store, Summary
 
 
@@ -40,7 +41,7 @@ class MortalStore(Store):
             raise Crash(self.died)
 
     async def append(self, run_id: str, seq: int, rows: Sequence[str], **options: Any) -> bool:
-        events = [ev.decode(row, run_id, n) for n, row in enumerate(rows, seq)]
+        events = [decode(row, run_id, n) for n, row in enumerate(rows, seq)]
         last, ran = events[-1], ""
         what = "the commit of " + " + ".join(event.type for event in events)
         if isinstance(last, ev.CallEvent):

@@ -21,6 +21,7 @@ from sureloop.errors import DecisionError, UsageError
 from sureloop.journal import Journal
 from sureloop.models.base import Reply, Request
 from sureloop.replies import ask_model, judge_answer
+from sureloop.rows import encode
 from sureloop.state import State
 from sureloop.stores import Store
 from sureloop.testing import differences
@@ -117,7 +118,7 @@ class _Replayer:
     async def read(self, run_id: str, since: int = 0) -> Sequence[str]:
         """All that a step asks of a store: a child run, for the answer checks."""
         journal = self.journals.get(run_id)
-        return list(map(ev.encode, journal.state.events[since:])) if journal else []
+        return list(map(encode, journal.state.events[since:])) if journal else []
 
     async def run(self) -> Replay:
         found: dict[tuple[str, str], Difference] = {}  # A changed prompt is told once.
