@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-import secrets
+import os
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -239,10 +239,16 @@ class Agent(Parts[OutputT]):
         approval: bool | Callable[[Context, Any], Any] = False,
     ) -> Tool[..., Any]:
         """This agent as another's tool. Each call is a run of its own, with its own approvals."""
+
+        class Task(BaseModel):
+            request: str = Field(
+                min_length=1, description="The whole task, with all that it needs."
+            )
+
         return Tool(
             name or self.name,
             description,
-            _Task,
+            Task,
             lambda args: self.run(args.request),  # For calling it directly. A parent delegates.
             effect="idempotent",
             permit=permit,
@@ -311,12 +317,8 @@ class Agent(Parts[OutputT]):
         return run
 
 
-class _Task(BaseModel, defer_build=True):
-    request: str = Field(min_length=1, description="The whole task, with all that it needs.")
-
-
 def new_run_id() -> str:
-    return secrets.token_hex(8)
+    return os.urandom(8).hex()
 
 
 def _changes(limits: Limits | None) -> dict[str, Any]:

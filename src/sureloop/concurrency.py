@@ -217,7 +217,8 @@ class PerLoop(Generic[T]):
             # asyncio closes unfinished generators at shutdown, which spares users a close().
             holder = self._hold(loop)
             held[loop] = asyncio.ensure_future(anext(holder)), holder
-        return asyncio.shield(held[loop][0])
+        opening, _ = held[loop]
+        return opening if opening.done() else asyncio.shield(opening)
 
     async def _hold(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[T, None]:
         try:

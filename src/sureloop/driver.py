@@ -4,13 +4,15 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from sureloop.concurrency import invoke
 from sureloop.errors import StoreError
 from sureloop.events import Event, Halted
+from sureloop.frozen import fill_in
 from sureloop.history import History
-from sureloop.journal import Journal, fill_in
+from sureloop.journal import Journal
 from sureloop.observers import TextRelay
 from sureloop.state import State
 
@@ -51,8 +53,9 @@ class Driver:
         self.leaving.remove_done_callback(self._alarm.ring)
         self._alarm.stop()
 
-    @property
+    @cached_property
     def deadline(self) -> float:
+        """Only `Resumed` changes the limits, and that comes before all else that a driver does."""
         return self._zero + self.state.limits.seconds
 
     @property

@@ -1,10 +1,10 @@
 """The events of a run. Their fields are the stored format, so a change here needs a migration."""
 
 import json
-from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 from sureloop import clock
+from sureloop.frozen import frozen, values_of
 from sureloop.models.base import Reply, Usage
 from sureloop.text import dumps
 
@@ -35,14 +35,13 @@ Outcome = Literal[
 E = TypeVar("E", bound="Event")
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 def _event(cls: type[E]) -> type[E]:
     cls.type = cls.__name__
-    # Event has the other methods, since making them for each class would slow the import.
-    return dataclass(frozen=True, kw_only=True, slots=True, repr=False, eq=False)(cls)
+    return frozen(cls, kw_only=True)
 
 
-@dataclass(frozen=True)
+@frozen
 class Pending:
     """Something that a person must decide."""
 
@@ -73,20 +72,8 @@ class Event:
 
     def to_dict(self) -> dict[str, Any]:
         """The event as plain JSON."""
-        data: dict[str, Any] = json.loads(dumps({"type": self.type, **self._values()}))
+        data: dict[str, Any] = json.loads(dumps({"type": self.type, **values_of(self)}))
         return data
-
-    def _values(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self._values() == other._values()
-
-    def __hash__(self) -> int:
-        return hash((self.run_id, self.seq))
-
-    def __repr__(self) -> str:
-        return f"{self.type}({', '.join(f'{k}={v!r}' for k, v in self._values().items())})"
 
 
 @_event
@@ -103,7 +90,7 @@ class Started(Event):
     parent: str | None = None  # The run that delegated to this one,
     parent_call: str | None = None  # and its call.
     depth: int = 0
-    origin: dict[str, str] = field(default_factory=dict)  # For finding the code and the trace.
+    origin: dict[str, str]  # For finding the code and the trace.
 
 
 @_event

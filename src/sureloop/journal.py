@@ -14,14 +14,12 @@ from sureloop import clock, rows
 from sureloop import events as ev
 from sureloop.calls import CallState
 from sureloop.errors import RunBusy, StoreError, UnknownRun, log
+from sureloop.frozen import fill_in
 from sureloop.observers import Observer, publish
 from sureloop.run import Run
 from sureloop.state import State
 from sureloop.stores import Claim, Store, Summary
 from sureloop.text import is_id
-
-# Nobody else has seen an event when this is used, so it is frozen for all who will.
-fill_in = object.__setattr__
 
 
 class Journal:
@@ -122,13 +120,13 @@ class Journal:
     def _commit(self, known: int, batch: list[ev.Event]) -> Awaitable[bool]:
         state = self.state
         running = state.status == "running"
-        unchanged = running and self._indexed == (state.status, state.pending)
+        unchanged = running and self._indexed == ("running", state.pending)
         return self.store.append(
             self.run_id,
             known + 1,
             self.staged,
             summary=None if unchanged else summarize(state),
-            durable=not (running and self.claim) or any(map(_must_outlast_power_loss, batch)),
+            durable=not (running and self.claim) or _must_outlast_power_loss(batch),
             claim=self.claim,
         )
 
@@ -182,10 +180,11 @@ async def read_run(store: Store, run_id: str) -> Run[Any]:
     return await (await Journal(store, run_id).load()).snapshot()
 
 
-def _must_outlast_power_loss(event: ev.Event) -> bool:
-    if isinstance(event, ev.Attempted):
-        return event.effect != "read"
-    return isinstance(event, ev.Finished) and event.effect in ("write", "idempotent")
+def _must_outlast_power_loss(batch: list[ev.Event]) -> bool:
+    for event in batch:
+        if isinstance(event, (ev.Attempted, ev.Finished)) and event.effect not in (None, "read"):
+            return True
+    return False
 
 
 def summarize(state: State) -> Summary:

@@ -1,7 +1,5 @@
 """The loop. Starting and resuming are the same: read the run, do the one next thing, record it."""
 
-from contextlib import suppress
-
 from sureloop.driver import Driver, Interrupted
 from sureloop.replies import ask_model, judge_answer
 from sureloop.tools.execute import execute
@@ -12,7 +10,7 @@ async def loop(driver: Driver) -> None:
     """Go on until an answer, a wait or a limit."""
     run = driver.state
     while run.status == "running" and not driver.leaving.done():
-        with suppress(Interrupted):
+        try:
             if driver.out_of_time:
                 await driver.stop_at("seconds")
             elif call := run.ungated():
@@ -25,4 +23,6 @@ async def loop(driver: Driver) -> None:
                 await driver.stop_at(limit)
             else:
                 await ask_model(driver)
+        except Interrupted:
+            continue
     await driver.record()  # Whatever is still staged.

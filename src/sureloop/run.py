@@ -7,6 +7,7 @@ from typing_extensions import TypeVar
 
 from sureloop.errors import UsageError
 from sureloop.events import Decided, Effect, Event, Outcome, Pending, Status
+from sureloop.frozen import frozen
 from sureloop.limits import Limits
 from sureloop.models.base import Usage
 from sureloop.report import next_step, report
@@ -14,7 +15,7 @@ from sureloop.report import next_step, report
 OutputT = TypeVar("OutputT", covariant=True, default=str)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Call:
     """One call that the model proposed, and what became of it."""
 

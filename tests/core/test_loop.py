@@ -25,6 +25,7 @@ from sureloop import (
     rows,
     tool,
 )
+from sureloop.events import Started
 from sureloop.models import Planner
 from sureloop.testing import Scripted, ScriptError, call
 
@@ -194,7 +195,7 @@ async def test_a_run_that_ended_or_waits_holds_no_memory(replies):
     run_id = (await agent.run("go")).id
     await asyncio.sleep(0)
     gc.collect()
-    assert not [x for x in gc.get_objects() if type(x) is events.Started and x.run_id == run_id]
+    assert not [x for x in gc.get_objects() if type(x) is Started and x.run_id == run_id]
 
 
 async def test_a_script_fails_on_a_surprise():

@@ -1,10 +1,11 @@
 """What the loop and a model say to each other, whatever the protocol."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+from sureloop.frozen import fill_in, frozen
 from sureloop.text import dumps
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from sureloop.run import Call
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Usage:
     """Tokens and money spent. `input_tokens` includes the cache, and output includes reasoning."""
 
@@ -37,13 +38,16 @@ class Usage:
         )
 
 
+NO_USAGE = Usage()
+
+
 class Encodable:
     """A frozen value that remembers its wire forms, under keys that name none of its fields."""
 
     def encoded(self, key: str, encode: Callable[[Self], bytes]) -> bytes:
         wire: bytes | None = getattr(self, key, None)
         if wire is None:
-            object.__setattr__(self, key, wire := encode(self))
+            fill_in(self, key, wire := encode(self))
         return wire
 
 
@@ -61,7 +65,7 @@ class ToolSpec(Encodable):
     parameters: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolCall:
     """A call that a model proposes. Nothing in it has been checked."""
 
@@ -89,14 +93,14 @@ class Reply(Encodable):
 
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
-    usage: Usage = Usage()
+    usage: Usage = NO_USAGE
     model: str = ""  # "provider:name" of the model that really replied.
     native: Any = None  # JSON that the provider must get back unchanged: reasoning, signatures.
     problem: str | None = None  # Why nothing in the reply may be used, in words for the model.
     refusal: bool = False  # The provider declined, and `text` may say why.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Result:
     """What became of one call. `text` names any outcome other than "ok"."""
 
@@ -124,7 +128,7 @@ class TextSink(Protocol):
         """Withdraw all that was written for this reply."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """All that a model needs for its next reply."""
 
@@ -135,7 +139,7 @@ class Request:
     text: str = ""  # This run's request, which `messages` holds too.
     calls: Sequence["Call"] = ()  # This run's calls so far, with their results as values.
     deadline: float = float("inf")  # By `time.monotonic()`. The loop enforces it.
-    stream: TextSink | None = field(default=None, repr=False)  # None when nobody listens.
+    stream: TextSink | None = None  # None when nobody listens.
 
 
 class Model(Protocol):

@@ -1,7 +1,6 @@
 """The Chat Completions protocol, as OpenAI and the many servers that follow it speak it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from sureloop.models.base import Reply, Results, ToolSpec, Usage
@@ -26,12 +25,11 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _THINK, _END_THINK = "<think>", "</think>"
 
 
-@dataclass
 class _PartialCall:
-    id: Any
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    signature: Any = None
+    def __init__(self, id: Any) -> None:
+        self.id, self.name = id, ""
+        self.arguments: list[str] = []
+        self.signature: Any = None
 
 
 class _Reader(ReplyReader):
@@ -179,8 +177,8 @@ class _Reader(ReplyReader):
             self._think("inline", self._held)
         for call in self._calls:
             self.add_call(call.name, "".join(call.arguments), call.id)
-        if any(call.signature for call in self._calls):
-            self.native["calls"] = [call.signature for call in self._calls]
+            if call.signature and "calls" not in self.native:
+                self.native["calls"] = [each.signature for each in self._calls]
         for name, parts in self._reasoning.items():
             if (text := "".join(parts)) or name == "reasoning_content":
                 self.native[name] = text

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from sureloop.models.base import Message, Reply, TextSink, ToolCall, Usage
+from sureloop.models.base import NO_USAGE, Message, Reply, TextSink, ToolCall
 from sureloop.models.faults import Fault
 from sureloop.text import dumps
 
 CUT_OFF = "Your reply hit the output limit, so none of it was used. Reply more briefly."
 UNFINISHED = "The provider ended your reply early ({}), so none of it was used. Try again."
 EMPTY = "(empty)"  # Providers refuse a message with nothing in it.
-_NO_USAGE = Usage()
 _ODD = re.compile(r"[^a-zA-Z0-9_-]")
 
 
@@ -27,7 +26,7 @@ class ReplyReader(ABC):
         self.ended = False  # The stream has said that it is over.
         self.text: list[str] = []
         self.calls: list[ToolCall] = []
-        self.usage = _NO_USAGE
+        self.usage = NO_USAGE
         self.native: Any = None
         self.problem: str | None = None
         self.refusal = False

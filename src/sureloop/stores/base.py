@@ -9,11 +9,12 @@ from typing import Any, Protocol
 from pydantic import TypeAdapter
 
 from sureloop.events import Pending, Status
+from sureloop.frozen import frozen
 from sureloop.models.base import Usage
 from sureloop.text import dumps, is_id
 
 
-@dataclass(frozen=True)
+@frozen
 class Summary:
     """A run's row in lists, written with its events. Only its figures lag, while it runs."""
 

@@ -12,10 +12,10 @@ import struct
 import sys
 import threading
 from contextlib import ExitStack
-from dataclasses import dataclass
 from io import FileIO
 
 from sureloop.errors import RunBusy
+from sureloop.frozen import frozen
 
 _OWN_LOCKS = sys.platform == "linux"
 # The bytes that SQLite locks to say "in use", in the database and in its shared memory.
@@ -78,8 +78,10 @@ class FileLocks:
         return True
 
 
-@dataclass(frozen=True)
+@frozen
 class FileClaim:
+    """One locked byte."""
+
     locks: FileLocks
     offset: int
 

@@ -54,6 +54,12 @@ INSERT INTO events SELECT (n << 32) + column1, column2 FROM (VALUES {}), runs
 WHERE id = ? AND (? OR EXISTS (SELECT 1 FROM events WHERE id = (n << 32) + ?))
 """
 _ROWS_AT_ONCE = 100
+_PRAGMAS = (
+    "synchronous = NORMAL",
+    "journal_mode = WAL",
+    "secure_delete = ON",
+    "cache_size = -256",  # KB. The system caches the file too, and an append touches few pages.
+)
 _RANGE = "events.id > (n << 32) + ? AND events.id < (n + 1) << 32"
 
 _NOT_A_STORE = "it is not a Sureloop store. Choose another path."
@@ -183,7 +189,7 @@ class SQLiteStore(Store):
         with contextlib.ExitStack() as opened:
             opened.callback(db.close)
             new = self._is_new(db)  # First of all, so that somebody else's file is left untouched.
-            for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "secure_delete = ON"):
+            for pragma in _PRAGMAS:
                 db.execute(f"PRAGMA {pragma}")
             if new:
                 with _transaction(db):

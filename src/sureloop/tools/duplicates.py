@@ -3,16 +3,18 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from sureloop import clock
 from sureloop.calls import CallState
+from sureloop.frozen import frozen
 from sureloop.state import State
 
 
-@dataclass(frozen=True)
+@frozen
 class Twin:
+    """An earlier write that is identical to a new one."""
+
     call: CallState
     repeats: bool  # The new call must not run. Otherwise it may, if a person agrees.
     blocks: bool = False  # Nothing says that the change will have happened.

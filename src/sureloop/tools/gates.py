@@ -1,6 +1,6 @@
 """The gates that every call passes, in order: allow-list, validate, permit, approve."""
 
-import secrets
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -56,7 +56,7 @@ async def _admission(driver: Driver, call: CallState) -> Admitted:
         values, record = tool.schema.validate(given)
     except Invalid as error:
         raise Refused("invalid", str(error)) from None
-    args, key = tool.as_args(values), secrets.token_hex(16)
+    args, key = tool.as_args(values), os.urandom(16).hex()
     marks = twin = None
     if tool.effect != "read":
         _check_order(driver, call)

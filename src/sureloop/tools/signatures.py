@@ -4,15 +4,14 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-import docstring_parser
 from pydantic import Field
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
 from sureloop.errors import UsageError
+from sureloop.frozen import frozen
 
 _TITLES = "Args|Arguments|Parameters|Params|Returns|Raises"
 # These sections in Google, NumPy and Sphinx style. All other text is the model's to read.
@@ -24,8 +23,10 @@ _SECTIONS = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Signature:
+    """What a function says of itself."""
+
     description: str
     parameters: Any  # A type for Pydantic.
     contexts: list[str]  # The parameters that take the Context.
@@ -45,7 +46,7 @@ def read(
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"{owner} is a generator. Return its result instead.")
     doc = inspect.getdoc(underlying(function)) or ""
-    described = {each.arg_name: each.description for each in docstring_parser.parse(doc).params}
+    described = _described(doc)
     hints = hints_of(function, names, owner)
     bound = getattr(function, "keywords", ())  # By a partial: perhaps a key, so never the model's.
     fields: dict[str, Any] = {}
@@ -70,6 +71,15 @@ def read(
     description = re.sub(r"\n{3,}", "\n\n", _SECTIONS.sub("", doc + "\n")).strip()
     parameters = TypedDict("Arguments", fields)  # type: ignore[misc]
     return Signature(description, parameters, contexts, hints.get("return", Any))
+
+
+def _described(doc: str) -> dict[str, str | None]:
+    """What the docstring says of each parameter."""
+    if "\n" not in doc and not doc.startswith((":", "@")):  # No room for that, so spare the import.
+        return {}
+    import docstring_parser
+
+    return {each.arg_name: each.description for each in docstring_parser.parse(doc).params}
 
 
 def hints_of(function: Callable[..., Any], names: dict[str, Any], owner: str) -> dict[str, Any]:

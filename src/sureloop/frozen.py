@@ -1,0 +1,69 @@
+"""Frozen dataclasses for the values that every step makes.
+
+`dataclass(frozen=True)` compiles six methods for each class, and sets each field through a call.
+These share all their methods but one, and take half the time to define and to make.
+"""
+
+from dataclasses import MISSING, FrozenInstanceError, dataclass, fields
+from typing import Any, NoReturn, TypeVar, dataclass_transform
+
+T = TypeVar("T")
+
+# Only for a value that nobody else has seen yet, so that it is frozen for all who will.
+fill_in = object.__setattr__
+
+
+@dataclass_transform(frozen_default=True)
+def frozen(cls: type[T], *, kw_only: bool = False) -> type[T]:
+    """Make a final dataclass with slots. Its fields may have defaults, but not `field()`."""
+    cls = dataclass(slots=True, kw_only=kw_only, init=False, repr=False, eq=False)(cls)
+    for name, method in (_SHARED | {"__init__": _initializer(cls, kw_only)}).items():
+        setattr(cls, name, method)
+    return cls
+
+
+def _initializer(cls: Any, kw_only: bool) -> Any:
+    """An `__init__` that sets the fields while the value passes for one of a writable subclass."""
+    writable = {"__slots__": (), "__setattr__": fill_in, "__delattr__": object.__delattr__}
+    names = [each.name for each in fields(cls)]
+    defaults = {each.name: each.default for each in fields(cls) if each.default is not MISSING}
+    parameters = [f"{name}=defaults[{name!r}]" if name in defaults else name for name in names]
+    lines = [
+        f"def __init__(self, {'*, ' * kw_only}{', '.join(parameters)}):",
+        "fill_in(self, '__class__', writable)",
+        *(f"self.{name} = {name}" for name in names),
+        "self.__class__ = cls",
+    ]
+    scope = {"cls": cls, "defaults": defaults, "fill_in": fill_in}
+    scope["writable"] = type(cls.__name__, (cls,), writable)
+    exec("\n    ".join(lines), scope)
+    scope["__init__"].__qualname__ = cls.__name__  # For the message of a wrong argument.
+    return scope["__init__"]
+
+
+def values_of(value: Any) -> dict[str, Any]:
+    return {each.name: getattr(value, each.name) for each in fields(value)}
+
+
+def _refuse(self: object, name: str, _: object = None) -> NoReturn:
+    raise FrozenInstanceError(f"cannot change {name!r}: a {type(self).__name__} is frozen")
+
+
+def _equal(self: object, other: object) -> Any:
+    return values_of(self) == values_of(other) if type(other) is type(self) else NotImplemented
+
+
+def _describe(self: object) -> str:
+    shown = ", ".join(f"{name}={value!r}" for name, value in values_of(self).items())
+    return f"{type(self).__name__}({shown})"
+
+
+_SHARED = {
+    "__setattr__": _refuse,
+    "__delattr__": _refuse,
+    "__eq__": _equal,
+    "__hash__": lambda self: hash(tuple(values_of(self).values())),
+    "__repr__": _describe,
+    "__getstate__": values_of,  # These two let it be copied and pickled.
+    "__setstate__": lambda self, values: self.__init__(**values),
+}
