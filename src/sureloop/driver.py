@@ -4,8 +4,9 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sureloop.concurrency import invoke
 from sureloop.errors import StoreError
@@ -15,10 +16,12 @@ from sureloop.history import History
 from sureloop.journal import Journal
 from sureloop.observers import TextRelay
 from sureloop.state import State
+from sureloop.watch import Watch
 
 if TYPE_CHECKING:
     from sureloop.agent import Agent
 
+T = TypeVar("T")
 Ending = tuple[Any, BaseException | None]  # What a function returned, or else raised.
 
 
@@ -44,14 +47,14 @@ class Driver:
         self.history = History(self.earlier, self.state)
         listeners = [o for o in journal.observers if o.wants_text and parent is None]
         self.relay = TextRelay(listeners, self.state) if listeners else None
-        self._alarm = _Alarm()
-        leaving.add_done_callback(self._alarm.ring)
+        self._watch = Watch(self._look_up, self._must_stop)
+        leaving.add_done_callback(self._watch.ring)
         self._descendants: dict[str, Journal] = {}
         self._zero = time.monotonic() - self.state.seconds
 
     def close(self) -> None:
-        self.leaving.remove_done_callback(self._alarm.ring)
-        self._alarm.stop()
+        self.leaving.remove_done_callback(self._watch.ring)
+        self._watch.close()
 
     @cached_property
     def deadline(self) -> float:
@@ -87,8 +90,14 @@ class Driver:
         await self.record(Halted(status="failed", reason=reason, detail=detail))
 
     def check_interrupted(self) -> None:
-        if self.leaving.done() or self.state.ended or self.out_of_time:
+        if self._must_stop():
+            self.journal.check_claim()
             raise Interrupted
+
+    def _must_stop(self) -> bool:
+        return bool(
+            self.leaving.done() or self.state.ended or self.out_of_time or self.journal.lost
+        )
 
     async def pause(self, seconds: float) -> None:
         await self.attend(asyncio.sleep, seconds)
@@ -109,8 +118,8 @@ class Driver:
             await self.record()
         if not late:
             self.check_interrupted()
-        loop, now = self._alarm.loop, time.monotonic()
-        woken = loop.create_future()
+        loop = asyncio.get_running_loop()
+        until, woken = min(time.monotonic() + timeout, self.deadline), None
 
         async def ending() -> Ending:
             try:
@@ -120,38 +129,52 @@ class Driver:
             except BaseException as error:  # SystemExit too: whatever a tool does ends as a status.
                 return None, error
             finally:
-                _wake(woken)
+                if woken:
+                    _wake(woken)
 
+        # In a task of its own, so that it can be left behind if it ignores being cancelled.
         task = loop.create_task(ending())
-        until, patience = min(now + timeout, self.deadline), 1
-        look_at = math.inf if late else now + patience
         try:
-            while now < until:
-                await self._alarm.sleep(min(until, look_at) - now, woken)
-                if task.done():
-                    return task.result()
-                if time.monotonic() >= look_at:  # Another process may have cancelled the run.
-                    await self._look_up()
-                    patience = min(patience * 2, 2)
-                    look_at = time.monotonic() + patience
-                if task.done():
-                    return task.result()
+            await asyncio.sleep(0)  # A function that awaits nothing is done by now.
+            if not task.done():
                 if not late:
                     self.check_interrupted()
-                woken, now = loop.create_future(), time.monotonic()
+                woken = loop.create_future()
+                wait = self._watch.add(partial(_wake, woken), until, write=bool(late))
+                try:
+                    await woken
+                finally:
+                    self._watch.remove(wait)
+            if task.done():
+                return task.result()
         finally:
             if task.cancel() and late:
                 task.add_done_callback(lambda _: _hand_on(task, late))
-        if self.out_of_time:
-            raise Interrupted
+        if not late or self.out_of_time:
+            self.check_interrupted()
         return None, TimeoutError()
 
-    async def _look_up(self) -> None:
+    async def attend_own(self, function: Callable[[T], Awaitable[Any]], argument: T) -> Ending:
+        """`attend`, for our own code, which heeds a cancellation and so needs no task."""
+        if self.journal.staged:
+            await self.record()
+        self.check_interrupted()
+        task = asyncio.current_task()
+        assert task is not None
+        wait = self._watch.add(task.cancel, self.deadline, write=False)
         try:
+            return await function(argument), None
+        except (Exception, SystemExit) as error:
+            return None, error
+        finally:
+            self._watch.remove(wait)
+            if wait.stopped and not task.uncancel():  # Unless the task is being cancelled as well.
+                self.journal.check_claim()
+                raise Interrupted
+
+    async def _look_up(self) -> None:
+        with suppress(StoreError):  # The next append will say so, if the store is still away then.
             await self.journal.refresh()
-        except StoreError:
-            return  # The next append will say so, if the store is still away by then.
-        self.journal.check_claim()
 
     async def kin(self) -> list[State]:
         """The runs whose writes this one must not repeat: its conversation and its tree."""
@@ -168,37 +191,6 @@ class Driver:
         if not journal.state.ended or journal.state.pending:
             await journal.refresh()
         return journal.state
-
-
-class _Alarm:
-    """One timer for all of a driver's waits. Most end long before it, and so never touch it."""
-
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self._sleepers: set[asyncio.Future[None]] = set()
-        self._timer: asyncio.TimerHandle | None = None
-
-    async def sleep(self, seconds: float, woken: "asyncio.Future[None]") -> None:
-        """Wait until `woken` is done or `seconds` have passed, and perhaps less long."""
-        when = self.loop.time() + seconds
-        if not self._timer or when < self._timer.when():
-            self.stop()
-            self._timer = self.loop.call_at(when, self.ring)
-        self._sleepers.add(woken)
-        try:
-            await woken
-        finally:
-            self._sleepers.discard(woken)
-
-    def ring(self, _: object = None) -> None:
-        self.stop()
-        for woken in self._sleepers:
-            _wake(woken)
-
-    def stop(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
 
 
 def _wake(woken: "asyncio.Future[None]") -> None:

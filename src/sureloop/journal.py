@@ -56,6 +56,8 @@ class Journal:
     async def _catch_up(self) -> bool:
         known = len(self.state.events)
         missed = await self.store.read(self.run_id, known)
+        if self.staged:  # Since the read began. Their commit will meet whatever was missed.
+            return False
         for seq, row in enumerate(missed, known + 1):
             try:
                 event = rows.decode(row, self.run_id, seq)
@@ -70,8 +72,13 @@ class Journal:
             self._indexed = self.state.status, self.state.pending
         return bool(missed)
 
+    @property
+    def lost(self) -> bool:
+        """Whether another driver may have taken the run over."""
+        return self.claim is not None and (self.usurped or not self.claim.held())
+
     def check_claim(self) -> None:
-        if self.claim and (self.usurped or not self.claim.held()):
+        if self.lost:
             raise RunBusy(f"This process lost its hold on run {self.run_id}, and has stopped.")
 
     def stage(self, event: ev.Event) -> None:

@@ -10,6 +10,7 @@ from sureloop.errors import ModelError, UsageError, describe
 from sureloop.events import Answered, Configured, Corrected, Replied
 from sureloop.limits import MAX_CALLS_PER_REPLY, MAX_SHOWN_CHARS, MAX_TEXT_CHARS
 from sureloop.models.base import Reply, Request, ToolCall
+from sureloop.models.hosted import Hosted
 from sureloop.state import State
 from sureloop.text import as_text, clean, dumps, shorten
 from sureloop.tools.schema import Invalid, parse_answer
@@ -38,7 +39,10 @@ async def ask_model(driver: Driver) -> None:
     if driver.relay:
         driver.relay.written = False
     began = time.monotonic()
-    reply, error = await driver.attend(agent.model.reply, request)
+    if isinstance(agent.model, Hosted):
+        reply, error = await driver.attend_own(agent.model.reply, request)
+    else:
+        reply, error = await driver.attend(agent.model.reply, request)
     if error or not (reply := _recordable(reply)):
         await _model_failed(driver, error)
         return

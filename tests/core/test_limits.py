@@ -7,11 +7,12 @@ import sys
 import threading
 
 import pytest
-from core.kit import Shop, eventually, outcomes, told
+from core.kit import Shop, outcomes, told
 
 from sureloop import Agent, Limits, NotFound, Unavailable, UsageError, tool
 from sureloop.models import ModelError, Planner, Reply, Usage
-from sureloop.testing import call
+from sureloop.testing import Scripted, call
+from sureloop.testing.provider import Raw, StandIn
 
 LOOK = call("look", order="A")
 
@@ -180,21 +181,67 @@ async def test_a_started_write_finishes(store, how):
     assert outcomes(run) == ["ok", "cancelled" if how == "cancel" else None]
 
 
-async def test_a_cancel_interrupts_the_model(store):
-    async def ponder(request):
-        await asyncio.Event().wait()
+@pytest.fixture(params=["own", "hosted"])
+def silent(request):
+    """A model that never replies, and the requests that it has had."""
+    if request.param == "own":
 
-    agent = Shop(store).agent(ponder)
+        async def ponder(request):
+            await asyncio.Event().wait()
+
+        model = Scripted(ponder, ponder)
+        yield model, model.requests
+    else:
+        with StandIn(then=Raw([b"{", b"}"], delay=60)) as provider:
+            yield provider.model(), provider.requests
+
+
+async def asked(requests):
+    while not requests:
+        await asyncio.sleep(0.01)
+
+
+async def test_a_cancel_interrupts_the_model(store, silent):
+    model, requests = silent
+    agent = Agent("a", model=model, store=store)
     task = asyncio.create_task(agent.run("go", run_id="r"))
-    await eventually(lambda: agent.runs())
+    await asked(requests)
     await agent.cancel("r", by="bob")
     assert (await task).status == (await agent.resume("r")).status == "cancelled"
+
+
+async def test_a_caller_that_leaves_interrupts_the_model_and_frees_the_run(silent):
+    model, requests = silent
+    agent = Agent("a", model=model)
+    task = asyncio.create_task(agent.run("go", run_id="r"))
+    await asked(requests)
+    task.cancel()
+    await asyncio.wait([task])
+    assert (task.cancelled(), (await agent.get("r")).status) == (True, "running")
+    assert (await agent.using(model=Scripted("end")).resume("r")).output == "end"
+
+
+async def test_the_deadline_interrupts_the_model(silent):
+    run = await Agent("a", model=silent[0], limits=Limits(seconds=0.2)).run("go")
+    assert (run.status, run.reason, run.steps) == ("stopped", "seconds", 0)
+
+
+def test_ending_the_event_loop_interrupts_the_model(silent):
+    model, requests = silent
+    agent, tasks = Agent("a", model=model), []
+
+    async def main():
+        tasks.append(asyncio.create_task(agent.run("go", run_id="r")))
+        await asked(requests)
+
+    asyncio.run(main())
+    assert agent.using(model=Scripted("end")).resume_sync("r").output == "end"
 
 
 def test_blocking_tools_hold_up_neither_other_runs_nor_exit():
     program = """
 import asyncio, threading
-from sureloop import Agent, tool
+from sureloop import Agent, Agent, tool
 from sureloop.models import Planner, call
 
 everyone = threading.Barrier(100)

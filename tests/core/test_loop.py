@@ -2,10 +2,13 @@
 
 import asyncio
 import contextvars
+import copy
+import dataclasses
 import datetime as dt
 import gc
 import logging
 import multiprocessing
+import pickle
 import stat
 import subprocess
 import sys
@@ -219,3 +222,14 @@ def test_an_exit_from_a_listener_reaches_a_sync_caller():
     agent = Shop().agent(call("ask_person", question="Who?"), "end", tools=[ask_person])
     run = agent.run_sync("go")
     assert agent.answer_sync(run.id, run.pending[0].id, "Ann", by="bob").output == "end"
+
+
+async def test_a_runs_values_are_frozen_and_can_be_copied_and_pickled():
+    run = await Shop().agent(LOOK, "end").run("go")
+    values = {"text": run.events[0], "outcome": run.calls[0], "cost_usd": run.usage}
+    for name, value in values.items():
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(value, name, "x")
+        assert dataclasses.replace(value, **{name: "x"}) != value == dataclasses.replace(value)
+        assert f"{name}={getattr(value, name)!r}" in repr(value)
+    assert pickle.loads(pickle.dumps(run)) == copy.deepcopy(run) == run
