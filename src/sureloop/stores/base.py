@@ -113,6 +113,10 @@ class Store(ABC):
     def __init__(self, place: str) -> None:
         self.place = place  # A path, or a URL without its password.
 
+    async def connect(self) -> None:
+        """Open the store now, so that a bad one fails here and not at its first real use."""
+        await self.find(Query(limit=1))
+
     @abstractmethod
     async def append(
         self,

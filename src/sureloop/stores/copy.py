@@ -27,7 +27,7 @@ async def copy(source: Store, target: Store) -> Copied:
     """Add to `target` what it lacks. Nothing is overwritten, so it is safe to do again."""
     if source.place == target.place:
         raise UsageError("Both are the same store. Name another to copy to.")
-    await target.find(Query(limit=1))
+    await target.connect()
     copied = Copied()
     async with AsyncExitStack() as claims:
         # A run that went on in the source would repeat its next writes in the target.
