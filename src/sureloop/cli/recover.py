@@ -1,6 +1,5 @@
 """`recover`: resuming every run whose driver died, each with the agent that it began with."""
 
-import asyncio
 import contextlib
 import os
 import shlex
@@ -12,14 +11,14 @@ from typing import Annotated, Any
 import typer
 from typer import Argument
 
-from sureloop import Agent, Run, RunBusy, SureloopError, UnknownRun, UsageError, clock
-from sureloop.agent import RECOVERED_AT_ONCE
+from sureloop import Agent, Run, SureloopError, UsageError, clock
 from sureloop.cli import options as o
 from sureloop.cli.agents import ORIGIN_KEYS, existing_store, is_missing, load_agent
 from sureloop.cli.output import note, say, say_error, say_json
 from sureloop.cli.reopen import agent_for, look_up
 from sureloop.cli.standing import Commands, exit_code, run_json, say_standing
 from sureloop.concurrency import run_sync
+from sureloop.recovery import resume_all
 from sureloop.stores import Query, Store, open_store
 
 
@@ -105,19 +104,8 @@ def _due(store: Store, agent: str | None, problems: list[str]) -> list[_Group]:
 
 
 async def _resume(agent: Agent[Any], ids: set[str], problems: list[str]) -> list[Run[Any]]:
-    room = asyncio.Semaphore(RECOVERED_AT_ONCE)
-
-    async def resume(run_id: str) -> Run[Any] | None:
-        try:
-            async with room:
-                return await agent.resume(run_id)
-        except (RunBusy, UnknownRun):  # Its driver is alive, or it has just been deleted.
-            pass
-        except SureloopError as error:
-            problems.append(f"Could not resume run {run_id}. {error}")
-        return None
+    def failed(run_id: str, error: SureloopError) -> None:
+        problems.append(f"Could not resume run {run_id}. {error}")
 
     await agent.due()  # This also passes on what a child could not tell its parent.
-    async with asyncio.TaskGroup() as group:  # If cancelled, it waits for each started write.
-        tasks = [group.create_task(resume(run_id)) for run_id in sorted(ids)]
-    return [run for task in tasks if (run := task.result())]
+    return await resume_all(agent, sorted(ids), failed)
