@@ -10,25 +10,23 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, Field
 
-from sureloop import clock
-from sureloop.children import cancel_tree, parent_cancelled, tell_parent
+from sureloop.children import cancel_tree
 from sureloop.concurrency import sync_twin
 from sureloop.conversations import forget_runs
 from sureloop.decisions import decide
 from sureloop.driving import check_same, create, drive
-from sureloop.errors import RunBusy, SureloopError, UnknownRun, UsageError, log
+from sureloop.errors import RunBusy, SureloopError, UsageError, log
 from sureloop.events import Cancelled, Decision, Event, Started, Status
 from sureloop.journal import Journal
 from sureloop.limits import MAX_TEXT_CHARS, Limits
 from sureloop.observers import Feed
 from sureloop.parts import OutputT, Parts, check_limits
+from sureloop.recovery import due_runs, resume_all
 from sureloop.run import Run
 from sureloop.stores import Query
 from sureloop.text import clean, dumps, require_id
 from sureloop.tools import Context, Tool
-from sureloop.tools.schema import Invalid, parse, parse_answer
-
-RECOVERED_AT_ONCE = 32
+from sureloop.tools.parsing import Invalid, parse, parse_answer
 
 
 class Agent(Parts[OutputT]):
@@ -101,41 +99,15 @@ class Agent(Parts[OutputT]):
 
     async def recover(self) -> list[Run[OutputT]]:
         """Resume each run that needs a driver and has none, and return them."""
-        room = asyncio.Semaphore(RECOVERED_AT_ONCE)
 
-        async def recovered(run_id: str) -> Run[OutputT] | None:
-            async with room:
-                try:
-                    return await self.resume(run_id)
-                except (RunBusy, UnknownRun):
-                    pass
-                except SureloopError as error:  # One bad run must not strand the others.
-                    log.warning("run=%s was not recovered: %s", run_id, error)
-            return None
+        def log_failure(run_id: str, error: SureloopError) -> None:
+            log.warning("run=%s was not recovered: %s", run_id, error)
 
-        due = await self.due()
-        async with asyncio.TaskGroup() as group:  # If cancelled, it waits for each started write.
-            tasks = [group.create_task(recovered(run_id)) for run_id in due]
-        return [run for task in tasks if (run := task.result())]
+        return await resume_all(self, await self.due(), log_failure)
 
     async def due(self) -> list[str]:
         """The ids of the runs that are running or have an expired approval, oldest first."""
-        ids = []
-        for run in reversed(await self.store.find(Query(due=clock.now()))):
-            if run.parent is None:
-                ids += [run.id] if run.agent == self.name else []
-                continue
-            with suppress(UnknownRun):
-                # The process that changed this child may have died before it told the parent.
-                child = await self._load(run.id)
-                root = await child.root()
-                if root.state.started.agent == self.name:
-                    if await parent_cancelled(child):
-                        await cancel_tree(child, by="parent")
-                    elif root.state.status == "waiting":
-                        await tell_parent(child)
-                        ids.append(root.run_id)
-        return list(dict.fromkeys(ids))
+        return await due_runs(self)
 
     async def approve(
         self, run_id: str, call_id: str, *, by: str, drive: bool = True
