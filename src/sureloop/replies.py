@@ -13,7 +13,7 @@ from sureloop.models.base import Reply, Request, ToolCall
 from sureloop.models.hosted import Hosted
 from sureloop.state import State
 from sureloop.text import as_text, clean, dumps, shorten
-from sureloop.tools.schema import Invalid, parse_answer
+from sureloop.tools.parsing import Invalid, parse_answer
 from sureloop.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ async def ask_model(driver: Driver) -> None:
         calls=state.frozen_calls(),
         deadline=driver.deadline,
         stream=driver.relay,
+        metered=bool(state.limits.tokens or state.limits.cost_usd),
     )
     if driver.relay:
         driver.relay.written = False

@@ -40,6 +40,9 @@ def echo(
     day: dt.date | None = None,
     amount: Decimal | None = None,
     colour: Colour | None = None,
+    sizes: list[Literal[1, 2]] | None = None,
+    sure: Literal[True] = True,
+    moment: dt.datetime | None = None,
 ) -> str:
     return repr((count, label, day, amount, colour))
 
@@ -64,6 +67,10 @@ async def attempt(tool, arguments):
         ('{"tree": {"name": "a", "children": [{"name": "b", "x": 1}]}}', "tree.children.0.x"),
         ('{"tree": {}}', "tree.name: this field is required"),
         ('{"colour": "blue"}', "'red'"),
+        ('{"sizes": [2, true]}', "sizes.1: give 1 if you mean that"),
+        ('{"sure": 1}', "sure: give true if you mean that"),
+        ('{"moment": "20270303"}', "moment: write the date as in"),
+        ('{"amount": 12345678901234567.89}', "amount: this many digits would be rounded"),
         ('{"count": 1, "count": 2}', "given twice"),
         ('{"label": "cut o', "not valid JSON"),
         ('{"label": "\\ud800"}', "surrogate"),
@@ -84,6 +91,14 @@ async def test_what_json_cannot_spell_converts_and_strings_stay(label):
     label = label.replace("\\", "")
     assert made.result == repr((5, label, dt.date(2027, 3, 3), Decimal("12.50"), Colour.RED))
     assert made.args["amount"] == "12.50"
+
+
+async def test_long_numbers_pass_where_no_digit_that_matters_is_lost():
+    values = '"ratio": 0.12345678901234567890123, "amount": 12.500000000000000000, "sizes": [1.0]'
+    made, _ = await attempt(echo, f"{{{values}}}")
+    assert (made.outcome, made.args["amount"], made.args["sizes"]) == ("ok", "12.5", [1])
+    made, _ = await attempt(echo, '{"amount": "12345678901234567.89"}')
+    assert made.args["amount"] == "12345678901234567.89"
 
 
 async def test_strict_can_be_turned_off():

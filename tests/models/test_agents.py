@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from sureloop import Agent, Limits, UsageError, tool
 from sureloop.events import Shortened, TextDelta, TextDiscarded
-from sureloop.models import Fallback, ToolCall, call
+from sureloop.models import Fallback, ToolCall, Usage, call
 from sureloop.testing.provider import Raw, StandIn, Turn, error
 
 KEY = "sk-proj-Zq81mVt0PxLr47uWbN3e"
@@ -205,3 +205,11 @@ async def test_a_conversation_goes_on_while_a_call_waits(protocol):
         agent = Agent("payer", model=provider.model(protocol), tools=[pay])
         assert (await agent.run("Pay", conversation="c")).status == "waiting"
         assert (await agent.run("Paid?", conversation="c")).output == "Not yet."
+
+
+async def test_a_limit_that_no_reply_counts_towards_fails_the_run():
+    with StandIn(then=Turn("Hi", usage=Usage())) as provider:
+        agent = Agent("a", model=provider.model())
+        run = await agent.run("go", limits=Limits(tokens=100))
+        assert (run.reason, "reported no usage" in run.detail) == ("model_error", True)
+        assert (await agent.resume(run.id, limits=Limits(tokens=None))).output == "Hi"

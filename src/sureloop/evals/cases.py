@@ -22,7 +22,7 @@ from sureloop.events import Outcome, Status
 from sureloop.limits import MAX_TEXT_CHARS
 from sureloop.run import Call, Run
 from sureloop.text import is_id, shorten
-from sureloop.tools.schema import Invalid, parse
+from sureloop.tools.parsing import Invalid, parse
 
 # What each scripted decision can close.
 DECIDES = {

@@ -140,6 +140,7 @@ class Request:
     calls: Sequence["Call"] = ()  # This run's calls so far, with their results as values.
     deadline: float = float("inf")  # By `time.monotonic()`. The loop enforces it.
     stream: TextSink | None = None  # None when nobody listens.
+    metered: bool = False  # The run limits tokens or cost, so a reply must give its usage.
 
 
 class Model(Protocol):

@@ -29,6 +29,10 @@ FIRST_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 8
 MAX_RETRY_AFTER_SECONDS = 120
 _OURS = {"model", "messages", "input", "system", "instructions", "tools", "n"}
+_UNMETERED = (
+    "the server reported no usage, so the limit on tokens or cost could never be reached. "
+    "Have it report usage, or limit steps instead."
+)
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,8 @@ class Hosted(RequestWriter):
                 log.info("model=%s retry=%d wait=%.2fs", self.name, retries, wait)
                 await asyncio.sleep(wait)
             else:
+                if request.metered and not (reader.usage.tokens or reader.refusal):
+                    raise ModelError(f"{self.name}: {_UNMETERED}")
                 reply = self._finish(reader, wasted)
                 if enveloped:
                     reply = json_mode.read(reply, request)

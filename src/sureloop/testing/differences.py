@@ -11,7 +11,7 @@ from sureloop.calls import CallState
 from sureloop.state import State
 from sureloop.text import as_text, dumps, shorten
 from sureloop.tools import Tool
-from sureloop.tools.schema import Invalid, parse_arguments
+from sureloop.tools.parsing import Invalid, parse_arguments
 
 Kind = Literal["instructions", "tools", "call", "result", "approver", "answer"]
 Found = list[tuple[Kind, str]]

@@ -25,8 +25,8 @@ from sureloop.journal import Journal
 from sureloop.text import text_of
 from sureloop.tools.declare import EFFECTS, Context, Tool
 from sureloop.tools.gates import EXPIRED, Refused, clear, recorded_args
+from sureloop.tools.parsing import Invalid
 from sureloop.tools.results import BadOutput
-from sureloop.tools.schema import Invalid
 
 KEY_SECONDS = 3600  # For how long a service is trusted to remember an idempotency key.
 MAX_INTERRUPTIONS = 10  # A call that kills its process every time must still end.

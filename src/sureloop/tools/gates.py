@@ -13,7 +13,7 @@ from sureloop.events import Admitted, Finished, Outcome
 from sureloop.text import shorten, text_of
 from sureloop.tools.declare import Tool
 from sureloop.tools.duplicates import Twin, find_twin, marks_of
-from sureloop.tools.schema import Invalid, parse_arguments
+from sureloop.tools.parsing import Invalid, parse_arguments
 
 EXPIRED = "The approval expired before the call could run."
 

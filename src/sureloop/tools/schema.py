@@ -1,11 +1,9 @@
 """Strict validation of the JSON that a model writes, with errors that it can act on."""
 
-import json
-import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from decimal import Decimal
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -14,15 +12,13 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
 
 from sureloop.errors import UsageError
-from sureloop.limits import MAX_NESTING, MAX_TEXT_CHARS
 from sureloop.text import dumps, shorten
+from sureloop.tools.parsing import Invalid, Rounded
 from sureloop.tools.records import common, pin, record_of
 
 _MAX_PROBLEMS = 8
 
-
-class Invalid(Exception):
-    """The text names each field that is wrong, and the mend."""
+Problem = tuple[Sequence[object], str]  # Where, and what is wrong there.
 
 
 class Args(dict[str, Any]):
@@ -107,7 +103,10 @@ class TypedSchema(Schema):
             values = self._values(data)
         except ValidationError as error:
             raise invalid(map(self._problem, error.errors(include_url=False))) from None
-        return values, record_of(values, on_infinite=None if self._strict else _refuse_infinite)
+        record = record_of(values, on_infinite=None if self._strict else _refuse_infinite)
+        if self._may_misread and (problems := list(_misread(data, record, bool(self._strict)))):
+            raise invalid(problems)
+        return values, record
 
     def _values(self, data: Any) -> Any:
         try:
@@ -119,15 +118,22 @@ class TypedSchema(Schema):
                 raise
         return self._adapter.validate_json(dumps(data), strict=False, extra="forbid")
 
+    def _uses(self, kinds: str) -> bool:
+        return bool(re.search(f"'type': '({kinds})'", str(self._adapter.core_schema)))
+
+    @cached_property
+    def _may_misread(self) -> bool:
+        return self._uses("literal|enum|decimal|date|datetime")
+
     @cached_property
     def _second_opinion(self) -> Any:
-        if not re.search("'function-(before|wrap)'", str(self._adapter.core_schema)):
+        if not self._uses("function-before|function-wrap"):
             return None
         from jsonschema import Draft202012Validator
 
         return Draft202012Validator(self.json_schema)
 
-    def _problem(self, error: ErrorDetails) -> tuple[Sequence[object], str]:
+    def _problem(self, error: ErrorDetails) -> Problem:
         if error["type"] == "extra_forbidden":
             fields = ", ".join(self.json_schema.get("properties", ())) or "none"
             known = f" (the fields are: {fields})" if len(error["loc"]) == 1 else ""
@@ -137,8 +143,7 @@ class TypedSchema(Schema):
         return error["loc"], f"{error['msg']} (got {shorten(dumps(error['input']).decode(), 100)})"
 
 
-def invalid(problems: Iterable[tuple[Sequence[object], str]]) -> Invalid:
-    """One error from the (path, problem) pairs."""
+def invalid(problems: Iterable[Problem]) -> Invalid:
     lines = [
         f"{shorten('.'.join(map(str, path)), 100) or 'value'}: {shorten(problem, 400)}"
         for _, (path, problem) in zip(range(_MAX_PROBLEMS), problems, strict=False)
@@ -146,70 +151,32 @@ def invalid(problems: Iterable[tuple[Sequence[object], str]]) -> Invalid:
     return Invalid("; ".join(lines) + ".")
 
 
-def parse(text: str) -> Any:
-    """Read whole, plain JSON of bounded size. Nothing is repaired or completed."""
-    if len(text) > MAX_TEXT_CHARS:
-        raise Invalid(f"The JSON is longer than {MAX_TEXT_CHARS:,} characters. Send less.")
-    too_deep = f"The JSON is nested more than {MAX_NESTING} deep. Flatten it."
+def _misread(
+    given: Any, record: Any, strict: bool, path: tuple[object, ...] = ()
+) -> Iterator[Problem]:
+    """Where Pydantic took a value for another one, as it does even when strict."""
+    if isinstance(given, dict) and isinstance(record, dict):
+        for key in given:
+            yield from _misread(given[key], record.get(key), strict, (*path, key))
+    elif isinstance(given, list) and isinstance(record, list):
+        for at, (item, recorded) in enumerate(zip(given, record, strict=False)):
+            yield from _misread(item, recorded, strict, (*path, at))
+    elif isinstance(given, Rounded) and isinstance(record, str):  # A Decimal.
+        yield path, "this many digits would be rounded, so send the number as a string"
+    elif strict and given == record and isinstance(given, bool) != isinstance(record, bool):
+        yield path, f"give {dumps(record).decode()} if you mean that (got {dumps(given).decode()})"
+    elif strict and _read_as_unix_time(given, record):
+        yield path, f"write the date as in 2027-03-31 (got {shorten(given, 100)})"
+
+
+def _read_as_unix_time(given: Any, record: Any) -> bool:
+    if not (isinstance(given, str) and re.fullmatch(r"[-+]?[\d.]+", given) and given != record):
+        return False
     try:
-        data = _DECODER.decode(text)
-    except RecursionError:
-        raise Invalid(too_deep) from None
-    except ValueError as error:
-        raise Invalid(f"That is not valid JSON ({error}). Send it again, whole.") from None
-    if text.count("{") + text.count("[") > MAX_NESTING and _depth(data) > MAX_NESTING:
-        raise Invalid(too_deep)
-    if "\\u" in text:
-        try:
-            json.dumps(data, ensure_ascii=False).encode()
-        except UnicodeError:
-            raise Invalid("A string holds half of a surrogate pair. Leave that out.") from None
-    return data
-
-
-def parse_arguments(text: str) -> dict[str, Any]:
-    data = parse(text.strip() or "{}")
-    if not isinstance(data, dict):
-        raise Invalid("The arguments must be a JSON object, with one field for each parameter.")
-    return data
-
-
-def parse_answer(text: str) -> Any:
-    """Models like to put JSON in a code fence."""
-    text = text.strip()
-    if text.startswith("```") and text.endswith("```"):
-        text = text[3:-3].removeprefix("json")
-    return parse(text)
-
-
-def _number(text: str) -> float | int:
-    number = float(text)
-    if not math.isfinite(number):
-        raise ValueError(f"{shorten(text, 20)} is not a finite number")
-    whole = abs(number) < 2**53 and number.is_integer() and Decimal(text) == number
-    return int(number) if whole else number
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise ValueError("a field is given twice")
-    return fields
-
-
-_DECODER = json.JSONDecoder(parse_float=_number, parse_constant=_number, object_pairs_hook=_object)
+        return str(record).startswith(str(TypeAdapter(datetime).validate_python(given).date()))
+    except ValidationError:
+        return False
 
 
 def _refuse_infinite() -> None:
     raise Invalid("Numbers must be finite.")  # Without strictness, "nan" converts.
-
-
-def _inside(data: Any) -> Iterable[Any]:
-    return data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
-
-
-def _depth(data: Any) -> int:
-    depth, level = 0, [data]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        depth, level = depth + 1, [inner for item in level for inner in _inside(item)]
-    return depth
