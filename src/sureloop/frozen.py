@@ -5,6 +5,7 @@ These share all their methods but one, and take half the time to define and to m
 """
 
 from dataclasses import MISSING, FrozenInstanceError, dataclass, fields
+from operator import attrgetter
 from typing import Any, NoReturn, TypeVar, dataclass_transform
 
 T = TypeVar("T")
@@ -17,7 +18,9 @@ fill_in = object.__setattr__
 def frozen(cls: type[T], *, kw_only: bool = False) -> type[T]:
     """Make a final dataclass with slots. Its fields may have defaults, but not `field()`."""
     cls = dataclass(slots=True, kw_only=kw_only, init=False, repr=False, eq=False)(cls)
-    for name, method in (_SHARED | {"__init__": _initializer(cls, kw_only)}).items():
+    values = attrgetter(*(each.name for each in fields(cls)))  # type: ignore[arg-type]
+    own = {"__init__": _initializer(cls, kw_only), "_values": property(values)}
+    for name, method in (_SHARED | own).items():
         setattr(cls, name, method)
     return cls
 
@@ -49,8 +52,8 @@ def _refuse(self: object, name: str, _: object = None) -> NoReturn:
     raise FrozenInstanceError(f"cannot change {name!r}: a {type(self).__name__} is frozen")
 
 
-def _equal(self: object, other: object) -> Any:
-    return values_of(self) == values_of(other) if type(other) is type(self) else NotImplemented
+def _equal(self: Any, other: Any) -> Any:
+    return self._values == other._values if type(other) is type(self) else NotImplemented
 
 
 def _describe(self: object) -> str:
@@ -62,7 +65,7 @@ _SHARED = {
     "__setattr__": _refuse,
     "__delattr__": _refuse,
     "__eq__": _equal,
-    "__hash__": lambda self: hash(tuple(values_of(self).values())),
+    "__hash__": lambda self: hash(self._values),
     "__repr__": _describe,
     "__getstate__": values_of,  # These two let it be copied and pickled.
     "__setstate__": lambda self, values: self.__init__(**values),

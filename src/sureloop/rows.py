@@ -47,12 +47,17 @@ def _schema(kind: Any) -> core_schema.CoreSchema:
 
 
 def decode(row: str, run_id: str, seq: int) -> ev.Event:
-    return from_dict(loads(row) | {"run_id": run_id, "seq": seq})
+    data = loads(row)
+    data["run_id"], data["seq"] = run_id, seq
+    return _build(data)
 
 
 def from_dict(data: dict[str, Any]) -> ev.Event:
     """Read what `Event.to_dict` made. Anything else is a KeyError or a TypeError."""
-    data = dict(data)
+    return _build(dict(data))
+
+
+def _build(data: dict[str, Any]) -> ev.Event:
     kind = STORED[data.pop("type")]
     if kind is ev.Replied:
         reply = data["reply"]

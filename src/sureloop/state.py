@@ -114,8 +114,10 @@ class State:
             case ev.Cancelled():
                 self.ended = event
                 closed = self._interrupt(cancel=True)
-        if closed:
-            self.open_calls = [call for call in self.open_calls if call.open]
+        for call in closed:
+            if not call.open and call in self.open_calls:
+                self.open_calls = self.open_calls.copy()  # The turn, or a loop, may hold this one.
+                self.open_calls.remove(call)
         self._pending = None if self._has_waited else ()
         return closed
 
