@@ -38,6 +38,7 @@ COLUMNS = {
     ("crowd", "wall_s"): "500 at once, s",
     ("crowd", "memory_mb"): "500 at once, MB of memory",
     ("start", "start_s"): "Start to first answer, s",
+    ("start", "memory_mb"): "One run, MB of memory",
 }
 # No key, proxy or tracing setting reaches a contender, and whatever could phone home is off.
 ENVIRONMENT = {
@@ -116,7 +117,7 @@ def chart(medians):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--peers", nargs="*", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--chart", type=Path, help="write an SVG chart of the short job here")
