@@ -3,13 +3,16 @@
 import json
 import textwrap
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from sureloop.events import Cancelled, Corrected, Halted, Replied, Shortened
 from sureloop.text import as_text, shorten, visible
 
 if TYPE_CHECKING:
     from sureloop.run import Call, Run
+
+Kind = Literal["title", "plain", "detail", "done", "in doubt", "not done", "advice"]
+Line = tuple[Kind, str]
 
 _VERBS = {
     "approval": "agent.approve({ids}, by=...) or agent.reject(...)",
@@ -36,32 +39,33 @@ def next_step(run: "Run[Any]") -> str:
 
 
 def report(run: "Run[Any]") -> str:
+    return "\n".join(text for _, text in report_lines(run))
+
+
+def report_lines(run: "Run[Any]") -> Iterator[Line]:
+    """Each line with its kind, which no text can imitate. The last is the answer or the advice."""
+    user = f" for {run.user}" if run.user else ""
     reason = f" ({run.reason})" if run.reason else ""
     cost = f", ${run.usage.cost_usd:.4f}" if run.usage.cost_usd else ""
-    lines = [
-        f"Run {run.id} of {run.agent}{f' for {run.user}' if run.user else ''}: "
-        f"{run.status}{reason}",
-        f"{run.steps} steps, {run.seconds:.1f} s, {run.usage.tokens:,} tokens{cost}",
-        f"Request: {_line(run.text)}",
-        *_steps(run),
-    ]
-    groups: dict[str, list[str]] = {"Done": [], "In doubt": [], "Not done": []}
+    yield "title", f"Run {run.id} of {run.agent}{user}: {run.status}{reason}"
+    yield "plain", f"{run.steps} steps, {run.seconds:.1f} s, {run.usage.tokens:,} tokens{cost}"
+    yield "plain", f"Request: {_line(run.text)}"
+    yield from _steps(run)
+    writes: dict[Kind, list[str]] = {"done": [], "in doubt": [], "not done": []}
     for call in run.writes():
-        group = "Done" if call.took_effect else "In doubt" if call.in_doubt else "Not done"
-        why = f": {call.outcome or 'waiting'}" if group == "Not done" else ""
-        groups[group].append(_signature(call) + why)
-    for title, calls in groups.items():
-        lines += [f"{title}: {call}" for call in calls]
-    if not groups["Done"] and not groups["In doubt"]:
-        lines.append("Nothing was changed.")
+        kind: Kind = "done" if call.took_effect else "in doubt" if call.in_doubt else "not done"
+        why = f": {call.outcome or 'waiting'}" if kind == "not done" else ""
+        writes[kind].append(f"{kind.capitalize()}: {_signature(call)}{why}")
+    yield from ((kind, text) for kind, texts in writes.items() for text in texts)
+    if not writes["done"] and not writes["in doubt"]:
+        yield "plain", "Nothing was changed."
     if run.status == "done":
-        lines.append(f"Answer: {_line(run.output, 2000)}")
+        yield "plain", f"Answer: {_line(run.output, 2000)}"
     else:
-        lines.append(f"Next: {next_step(run)}")
-    return "\n".join(lines)
+        yield "advice", f"Next: {next_step(run)}"
 
 
-def _steps(run: "Run[Any]") -> Iterator[str]:
+def _steps(run: "Run[Any]") -> Iterator[Line]:
     calls = {call.id: call for call in run.calls}
     children = {child.id: child for child in run.children}
     waits = {item.id: item for item in run.pending}
@@ -70,30 +74,34 @@ def _steps(run: "Run[Any]") -> Iterator[str]:
         if isinstance(event, Replied):
             step += 1
             if not event.reply.calls:
-                yield f"  {step}. {'refused' if event.reply.refusal else 'answered'}"
+                yield "plain", f"  {step}. {'refused' if event.reply.refusal else 'answered'}"
             for call in (calls[proposal.id] for proposal in event.reply.calls):
                 wait = waits.get(call.id)
                 outcome = call.outcome or (f"waiting ({wait.kind})" if wait else "open")
-                yield f"  {step}. {_signature(call)} -> {outcome}{_notes(call)}"
+                yield "plain", f"  {step}. {_signature(call)} -> {outcome}{_notes(call)}"
                 if (said := wait.text if wait else call.result) is not None:
-                    yield f"       {_line(said)}"
+                    yield "detail", f"       {_line(said)}"
                 if wait and wait.duplicate_of:
-                    yield f"       A duplicate of {wait.duplicate_of}, which took effect."
+                    yield "detail", f"       A duplicate of {wait.duplicate_of}, which took effect."
                 if call.child in children:
-                    yield textwrap.indent(report(children[call.child]), "       | ")
+                    for kind, text in report_lines(children[call.child]):
+                        yield kind, textwrap.indent(text, "       | ")
         elif isinstance(event, Corrected):
-            yield f"       Sent back: {_line(event.text)}"
+            yield "detail", f"       Sent back: {_line(event.text)}"
         elif isinstance(event, Shortened):
-            yield "  The history was shortened to fit the model's context."
+            yield "plain", "  The history was shortened to fit the model's context."
         elif isinstance(event, Halted):
-            yield f"  {event.status.capitalize()}: {event.reason}"
+            yield "plain", f"  {event.status.capitalize()}: {event.reason}"
         elif isinstance(event, Cancelled):
-            yield f"  Cancelled by {event.by}"
+            yield "plain", f"  Cancelled by {event.by}"
+
+
+def keywords(args: dict[str, Any]) -> str:
+    return ", ".join(f"{k}={json.dumps(value, ensure_ascii=False)}" for k, value in args.items())
 
 
 def _signature(call: "Call") -> str:
-    args = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call.args.items())
-    return f"{_line(call.tool, 80)}({_line(', '.join(args), 1000)})"
+    return f"{_line(call.tool, 80)}({_line(keywords(call.args), 1000)})"
 
 
 def _notes(call: "Call") -> str:

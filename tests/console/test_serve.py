@@ -103,6 +103,12 @@ def test_the_demo_opens_on_the_support_desk_and_a_viewer_reads_its_store():
         assert client.decide(run, "approve").status_code == 403
 
 
+def test_several_agents_share_a_store_in_memory():
+    with command("serve", "app.py", "troubleshoot", "--store", ":memory:", "--port", "0") as served:
+        started = served[1].post("/api/runs", json={"text": "pip fails", "agent": "troubleshoot"})
+        served[1].until(started.json(), "done")
+
+
 def test_mistakes_get_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from sureloop.cli.loading import read_env
-from sureloop.cli.options import Exit
+from sureloop.cli.options import Exit, spread
 from sureloop.cli.output import say, say_error
 from sureloop.errors import SureloopError
 
@@ -83,11 +83,11 @@ def register(app: typer.Typer, wanted: str | None) -> None:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=_name(entry))
         else:
-            app.command(_name(entry))(command)
+            app.command(_name(entry))(spread(command))
 
 
 def _name(entry: str) -> str:
-    return entry.partition(":")[2].rstrip("_").replace("_", "-")
+    return entry.partition(":")[2].rstrip("_")
 
 
 def main() -> None:

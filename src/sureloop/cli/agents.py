@@ -1,21 +1,21 @@
-"""The agent that a command works with, and the run that an id names."""
+"""The agent and the store that a command works with."""
 
 import os
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sureloop import Agent, Limits, demos
+from sureloop import Agent, demos
+from sureloop.cli import options as o
 from sureloop.cli.loading import load_object
-from sureloop.cli.options import Backend
 from sureloop.cli.output import note
 from sureloop.concurrency import run_sync
 from sureloop.demos import Demo, Options
-from sureloop.errors import UnknownRun, UsageError
+from sureloop.errors import UsageError
 from sureloop.models import from_environment
-from sureloop.stores import Query, Store, StoreSpec, open_store
+from sureloop.stores import Store, StoreSpec, open_store
 from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
-from sureloop.text import is_id
 
 PLANNER = "planner"  # As a model's name: a demo's own rules, whatever keys are set.
 MCP_INSTRUCTIONS = "Use the tools to do what is asked, and nothing more. Then answer briefly."
@@ -24,13 +24,38 @@ ORIGIN_KEYS = ("agent", "folder", "model", "mcp", "faults", "writes")  # What `l
 _scratch: list[tempfile.TemporaryDirectory[str]] = []  # Removed at exit.
 
 
+@dataclass
+class Setup:
+    """The options that say how to load an AGENT."""
+
+    model: o.ModelOpt = None
+    store: o.StoreOpt = None
+    mcp: o.McpOpt = None
+    trace: o.TraceOpt = None
+    trace_content: o.TraceContentOpt = False
+    faults: o.FaultsOpt = False
+    writes: o.WritesOpt = False
+
+    def load(self, spec: str | None, issues: Path | None = None, quiet: bool = False) -> Agent[Any]:
+        return load_agent(
+            spec,
+            model=self.model,
+            store=self.store,
+            mcp=self.mcp,
+            trace=self.trace,
+            trace_content=self.trace_content,
+            options=Options(issues=issues, faults=self.faults, writes=self.writes),
+            quiet=quiet,
+        )
+
+
 def load_agent(
     spec: str | None,
     *,
     model: str | None = None,
     store: StoreSpec = None,
     mcp: Path | None = None,
-    trace: Backend | None = None,
+    trace: o.Backend | None = None,
     trace_content: bool = False,
     options: Options = Options(),  # noqa: B008
     quiet: bool = False,
@@ -87,7 +112,7 @@ def _own_agent(spec: str) -> Agent[Any]:
 
 def _data(store: Store) -> Path:
     """Where the demos keep their data: beside the store, so that it goes with the runs."""
-    run_sync(store.find(Query(limit=1)))  # The store makes its own folder, and makes it private.
+    run_sync(store.connect())  # The store makes its own folder, and makes it private.
     if store.place == MEMORY:
         _scratch.append(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         return Path(_scratch[-1].name)
@@ -110,7 +135,12 @@ def demo_of(agent: Agent[Any]) -> Demo | None:
     return demos.load(name) if name in demos.NAMES else None
 
 
-def traced(agent: Agent[Any], backend: Backend | None, content: bool) -> Agent[Any]:
+def user_of(agent: Agent[Any], user: str | None) -> str | None:
+    """`--user`, or else a demo's own."""
+    return demo.user if user is None and (demo := demo_of(agent)) else user
+
+
+def traced(agent: Agent[Any], backend: o.Backend | None, content: bool) -> Agent[Any]:
     """The agent with `--trace` and `--trace-content` applied."""
     if backend is None:
         if content:
@@ -119,20 +149,6 @@ def traced(agent: Agent[Any], backend: Backend | None, content: bool) -> Agent[A
     from sureloop.tracing import from_name
 
     return agent.using(on_event=[*agent.observers, from_name(backend, content=content)])
-
-
-def parse_limits(given: list[str] | None) -> Limits | None:
-    """The override that `--limit NAME=N` options make."""
-    changes: dict[str, Any] = {}
-    for item in given or ():
-        name, _, number = item.partition("=")
-        if name not in Limits.model_fields:
-            raise UsageError(f"No limit is called {name!r}. Use: {', '.join(Limits.model_fields)}.")
-        try:
-            changes[name] = int(number) if number.isdigit() else float(number)
-        except ValueError:
-            raise UsageError(f"Give the limit a number, as in --limit {name}=50.") from None
-    return Limits(**changes) if changes else None
 
 
 def is_missing(store: Store) -> bool:
@@ -145,16 +161,3 @@ def existing_store(spec: StoreSpec) -> Store:
     if is_missing(store):
         raise UsageError(f"There is no store at {store.place}. Check the folder, or give --store.")
     return store
-
-
-def find_run(store: Store, prefix: str) -> str:
-    """The id of the one run whose id is `prefix`, or starts with it."""
-    if is_id(prefix) and run_sync(store.read(prefix)):
-        return prefix
-    found = run_sync(store.find(Query(prefix=prefix, limit=4))) if is_id(prefix) else []
-    if not found:
-        raise UnknownRun(f"There is no run {prefix!r} in {store.place}. See `sureloop runs`.")
-    if len(found) > 1:
-        ids = ", ".join(run.id for run in found[:3]) + (", ..." if found[3:] else "")
-        raise UsageError(f"Several runs start with {prefix!r}: {ids}. Give more of the id.")
-    return found[0].id

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from dataclasses import dataclass
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -9,7 +10,6 @@ from typer import Argument, Option
 
 from sureloop import DecisionError, Run, UsageError
 from sureloop.cli import options as o
-from sureloop.cli.agents import parse_limits
 from sureloop.cli.reopen import agent_for, look_up, store_for
 from sureloop.cli.session import Session, Verb
 from sureloop.cli.standing import Commands, exit_code, status_of
@@ -26,24 +26,31 @@ NoDriveOpt = Annotated[
 _WHAT = {"approval": "approval", "unknown_outcome": "write in doubt", "handoff": "hand-off"}
 
 
+@dataclass
+class Reopening:
+    """The options of every command here."""
+
+    by: o.ByOpt = None
+    spec: o.AgentOpt = None
+    model: o.ModelOpt = None
+    store: o.StoreOpt = None
+    as_json: o.JsonOpt = False
+    trace: o.TraceOpt = None
+    trace_content: o.TraceContentOpt = False
+
+
 class Reopened(Session):
     """A session on a recorded run."""
 
     def __init__(
-        self,
-        prefix: str,
-        spec: str | None,
-        model: str | None,
-        store: str | None,
-        trace: o.Backend | None,
-        trace_content: bool,
-        **manner: Any,
+        self, prefix: str, given: Reopening, *, yes: bool = False, drive: bool = True
     ) -> None:
-        found = look_up(store_for(store, spec), prefix)
+        found = look_up(store_for(given.store, given.spec), prefix)
         self.named, self.root = found.run, found.root
-        given: dict[str, Any] = {"model": model, "trace": trace, "trace_content": trace_content}
-        commands = Commands(found.store, o.flags(agent=spec, **given))
-        super().__init__(agent_for(found.origin, found.store, spec, **given), commands, **manner)
+        changes = {name: getattr(given, name) for name in ("model", "trace", "trace_content")}
+        agent = agent_for(found.origin, found.store, given.spec, **changes)
+        commands = Commands(found.store, o.flags(agent=given.spec, **changes))
+        super().__init__(agent, commands, by=given.by, as_json=given.as_json, yes=yes, drive=drive)
 
     def call(self, kind: Wait, prefix: str | None) -> str:
         """The id of the call that the person named, or else of the only one that they can mean."""
@@ -83,22 +90,15 @@ class Reopened(Session):
 def approve(
     run: o.RunArg,
     call: CallArg = None,
-    by: o.ByOpt = None,
     yes: Annotated[
         bool, Option("--yes", "-y", help="Do not ask first. This approves no further call.")
     ] = False,
     no_drive: NoDriveOpt = False,
-    spec: o.AgentOpt = None,
-    model: o.ModelOpt = None,
-    store: o.StoreOpt = None,
-    as_json: o.JsonOpt = False,
-    trace: o.TraceOpt = None,
-    trace_content: o.TraceContentOpt = False,
+    *,
+    given: Reopening,
 ) -> None:
     """Approve a waiting call, and go on."""
-    s = Reopened(
-        run, spec, model, store, trace, trace_content, by=by, as_json=as_json, drive=not no_drive
-    )
+    s = Reopened(run, given, drive=not no_drive)
     open_now = [p for p in s.named.pending if p.kind == "approval" and not p.expired]
     if call is None and open_now and s.attended and not yes:
         s.leave(s.root)
@@ -112,19 +112,12 @@ def reject(
     run: o.RunArg,
     call: CallArg = None,
     reason: Annotated[str, Option(metavar="TEXT", help="What the model is told.")] = "",
-    by: o.ByOpt = None,
     no_drive: NoDriveOpt = False,
-    spec: o.AgentOpt = None,
-    model: o.ModelOpt = None,
-    store: o.StoreOpt = None,
-    as_json: o.JsonOpt = False,
-    trace: o.TraceOpt = None,
-    trace_content: o.TraceContentOpt = False,
+    *,
+    given: Reopening,
 ) -> None:
     """Refuse a waiting call, and go on."""
-    s = Reopened(
-        run, spec, model, store, trace, trace_content, by=by, as_json=as_json, drive=not no_drive
-    )
+    s = Reopened(run, given, drive=not no_drive)
     call_id = s.call("approval", call)
     s.finish(s.agent.reject(s.root.id, call_id, by=s.by, reason=reason, drive=s.drive))
 
@@ -137,14 +130,9 @@ def settle(
     result: Annotated[
         str | None, Option(metavar="VALUE", help="What the model is told, as JSON or text.")
     ] = None,
-    by: o.ByOpt = None,
     no_drive: NoDriveOpt = False,
-    spec: o.AgentOpt = None,
-    model: o.ModelOpt = None,
-    store: o.StoreOpt = None,
-    as_json: o.JsonOpt = False,
-    trace: o.TraceOpt = None,
-    trace_content: o.TraceContentOpt = False,
+    *,
+    given: Reopening,
 ) -> None:
     """Say whether a write in doubt happened, and go on."""
     if happened == did_not_happen:
@@ -152,9 +140,7 @@ def settle(
     value: Any = result
     with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(result or "")
-    s = Reopened(
-        run, spec, model, store, trace, trace_content, by=by, as_json=as_json, drive=not no_drive
-    )
+    s = Reopened(run, given, drive=not no_drive)
     ids = s.root.id, s.call("unknown_outcome", call)
     s.finish(s.agent.settle(*ids, happened=happened, result=value, by=s.by, drive=s.drive))
 
@@ -163,19 +149,12 @@ def answer(
     run: o.RunArg,
     call: CallArg = None,
     text: Annotated[str | None, Argument(metavar="TEXT", help="The answer.")] = None,
-    by: o.ByOpt = None,
     no_drive: NoDriveOpt = False,
-    spec: o.AgentOpt = None,
-    model: o.ModelOpt = None,
-    store: o.StoreOpt = None,
-    as_json: o.JsonOpt = False,
-    trace: o.TraceOpt = None,
-    trace_content: o.TraceContentOpt = False,
+    *,
+    given: Reopening,
 ) -> None:
     """Answer a hand-off, and go on."""
-    s = Reopened(
-        run, spec, model, store, trace, trace_content, by=by, as_json=as_json, drive=not no_drive
-    )
+    s = Reopened(run, given, drive=not no_drive)
     if text is None:
         call, text = None, call
     if text is None or text in (item.id for item in s.named.pending):
@@ -185,18 +164,9 @@ def answer(
 
 
 def resume(
-    run: o.RunArg,
-    limit: o.LimitOpt = None,
-    yes: o.YesOpt = False,
-    by: o.ByOpt = None,
-    spec: o.AgentOpt = None,
-    model: o.ModelOpt = None,
-    store: o.StoreOpt = None,
-    as_json: o.JsonOpt = False,
-    trace: o.TraceOpt = None,
-    trace_content: o.TraceContentOpt = False,
+    run: o.RunArg, limit: o.LimitOpt = None, yes: o.YesOpt = False, *, given: Reopening
 ) -> None:
     """Go on after a crash, Ctrl-C, a model failure or a limit."""
-    limits = parse_limits(limit)
-    s = Reopened(run, spec, model, store, trace, trace_content, by=by, yes=yes, as_json=as_json)
+    limits = o.parse_limits(limit)
+    s = Reopened(run, given, yes=yes)
     s.finish(s.agent.resume(s.root.id, limits=limits))

@@ -1,7 +1,6 @@
 """`demo`: an application's sample requests, on fresh data."""
 
 import sys
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +12,6 @@ from sureloop.cli.agents import load_agent, model_line
 from sureloop.cli.output import note, say, say_json, say_wrapped
 from sureloop.cli.session import Session, Verb
 from sureloop.cli.standing import Commands, exit_code, run_json, say_pending
-from sureloop.cli.start import start
 from sureloop.concurrency import run_sync
 
 UNATTENDED = "demo"
@@ -52,14 +50,14 @@ def demo(
 ) -> None:
     """See it work on fresh sample data, with no key."""
     chosen = demos.load(name)
-    options = demos.Options(issues=issues, faults=faults, writes=writes)
+    options = demos.Options(fresh=True, issues=issues, faults=faults, writes=writes)
     agent = load_agent(
         name,
         model=model,
         store=store,
         trace=trace,
         trace_content=trace_content,
-        options=replace(options, fresh=True),
+        options=options,
         quiet=True,
     )
     tell = note if as_json else say
@@ -82,7 +80,7 @@ def demo(
         before = chosen.world(agent)
         if not as_json:
             say("\n", (f"[{number}/{len(requests)}] ", "dim"), (text, "bold cyan"))
-        runs.append(start(session, text, user))
+        runs.append(session.start(text, user))
         if not as_json:
             session.show(runs[-1])
             _say_changes(demos.changes(before, chosen.world(agent)), expected=bool(before))

@@ -8,7 +8,8 @@ from typer import Option
 from sureloop import Agent, UsageError
 from sureloop.cli import options as o
 from sureloop.cli.agents import existing_store, traced
-from sureloop.cli.output import can_ask, choose, note, one_line, say, say_json
+from sureloop.cli.asking import can_ask, choose
+from sureloop.cli.output import note, one_line, say, say_json
 from sureloop.cli.reopen import Found, look_up
 from sureloop.cli.standing import run_json, say_standing
 from sureloop.models import Planner

@@ -34,6 +34,7 @@ def _figures(result: Eval, variant: str, stats: Stats) -> dict[str, str]:
         f"pass^{result.trials_per_case}": (
             f"{stats.pass_k or 0:.0%}" if stats.k == result.trials_per_case else "-"
         ),
+        # The space keeps a scorer called "cost" apart from the figure.
         **{f"{name} ": "-" if mean is None else f"{mean:.2f}" for name, mean in scores.items()},
         "steps a trial": f"{stats.steps:.1f}",
         "invalid calls": f"{stats.invalid_calls:.2f}",

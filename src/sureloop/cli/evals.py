@@ -1,7 +1,5 @@
 """`sureloop eval`."""
 
-import copy
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,17 +10,17 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperGroup
 
-from sureloop.cli.agents import existing_store, find_run, traced
-from sureloop.cli.loading import load_object
+from sureloop.cli.agents import existing_store, traced
 from sureloop.cli.options import Exit, JsonOpt, RunArg, StoreOpt, TraceContentOpt, TraceOpt
 from sureloop.cli.output import console, note, say, say_json
+from sureloop.cli.reopen import look_up
 from sureloop.concurrency import run_sync
 from sureloop.errors import SureloopError, UsageError
 from sureloop.journal import read_run
 from sureloop.stores import Query, Store, open_store
 
 if TYPE_CHECKING:
-    from sureloop.evals import Eval, Suite, Trial
+    from sureloop.evals import Eval, Trial
 
 TOOL_DESIGN = "tool-design"
 
@@ -82,15 +80,16 @@ def run(
     as_json: JsonOpt = False,
 ) -> None:
     """Run a suite's cases, and store the results."""
+    from sureloop.cli.eval_suites import load_suite, narrowed, read_baseline, shortfalls
     from sureloop.evals import evaluate
 
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise UsageError("--fail-under is a rate from 0 to 1, such as 0.9.")
-    suite = _narrowed(_load(spec, models or []), tag, cases, variants)
+    suite = narrowed(load_suite(spec, models or []), tag, cases, variants)
     if trace != "braintrust":  # That gets whole experiments, afterwards.
         suite.variants = {n: traced(a, trace, trace_content) for n, a in suite.variants.items()}
     place = open_store(store) if store else next(iter(suite.variants.values())).store
-    earlier = _baseline(baseline, place, suite) if baseline else None
+    earlier = read_baseline(baseline, place, suite) if baseline else None
     with _progress() as hooks:
         at_once = concurrency or (1 if spec == TOOL_DESIGN else 4)
         result = run_sync(
@@ -102,98 +101,10 @@ def run(
     if not result.complete:
         note("Some trials have no score. Mend the cause, and run this again to continue.")
         raise typer.Exit(Exit.HALTED)
-    if shortfalls := list(_shortfalls(result, fail_under, earlier)):
-        for line in shortfalls:
+    if failures := list(shortfalls(result, fail_under, earlier)):
+        for line in failures:
             note(("Failed: ", "bold red"), line)
         raise typer.Exit(Exit.DIFFERS)
-
-
-def _load(spec: str, models: list[str]) -> "Suite":
-    from sureloop.evals import Suite
-    from sureloop.models import from_environment, from_string
-
-    preset = os.environ.get("SURELOOP_MODEL")
-    if spec == TOOL_DESIGN:
-        from sureloop.demos import tool_design
-
-        model = models[0] if models else preset or from_environment()
-        if not model or model == "planner" or models[1:]:
-            raise UsageError(
-                f"{TOOL_DESIGN} needs one real model, since rules would only do what they were "
-                "written to do. Pass --model ollama:NAME, or set OPENAI_API_KEY."
-            )
-        return tool_design.suite(from_string(model, settings=tool_design.SETTINGS))
-    found = load_object(spec, "suite")
-    if not isinstance(found, Suite):
-        raise UsageError(f"{spec} is a {type(found).__name__}. Name a Suite after the colon.")
-    found.check()
-    suite, agents = copy.copy(found), found.variants
-    if len({id(agent.model) for agent in agents.values()}) > 1:
-        if models:
-            raise UsageError(f"The variants of {suite.name} have their own models. Omit --model.")
-    elif models[1:]:
-        suite.variants = {
-            f"{name} on {model}" if len(agents) > 1 else model: agent.using(model=model)
-            for name, agent in agents.items()
-            for model in models
-        }
-    elif model := models[0] if models else preset:
-        suite.variants = {name: agent.using(model=model) for name, agent in agents.items()}
-    return suite
-
-
-def _narrowed(
-    suite: "Suite", tag: str | None, cases: list[str] | None, variants: list[str] | None
-) -> "Suite":
-    _check_known("tag", [tag] if tag else [], [t for case in suite.cases for t in case.tags])
-    _check_known("case", cases or [], [case.id for case in suite.cases])
-    _check_known("variant", variants or [], list(suite.variants))
-    suite.cases = [c for c in suite.cases if tag in (None, *c.tags) and c.id in (cases or [c.id])]
-    suite.variants = {name: suite.variants[name] for name in variants or suite.variants}
-    return suite
-
-
-def _check_known(kind: str, wanted: list[str], known: list[str]) -> None:
-    for name in set(wanted).difference(known):
-        some = ", ".join(list(dict.fromkeys(known))[:20]) or "none"
-        raise UsageError(f"There is no {kind} {name!r}. The suite has: {some}.")
-
-
-def _baseline(name: str, store: Store, suite: "Suite") -> "Eval":
-    """Read before any trial is paid for. One that compares nothing could never fail."""
-    from sureloop.evals import Eval, read_eval
-
-    if name.isalnum() and not os.path.exists(name):
-        earlier = run_sync(read_eval(store, name))
-    else:
-        try:
-            earlier = Eval.from_json(Path(name).read_text("utf-8-sig"))
-        except (OSError, UnicodeError, UsageError) as error:
-            why = f"{error.strerror}." if isinstance(error, OSError) else "Make it with --json."
-            raise UsageError(f"Cannot read the baseline {name}. {why}") from None
-    ids, scored = {case.id for case in suite.cases}, [t for t in earlier.trials if not t.error]
-    bases = {_base_of(variant, earlier) for variant in suite.variants}
-    if not any(trial.case in ids and trial.variant in bases for trial in scored):
-        raise UsageError(f"The baseline {name} scored none of these cases for these variants.")
-    return earlier
-
-
-def _base_of(variant: str, earlier: "Eval") -> str:
-    return next(iter(earlier.variants)) if len(earlier.variants) == 1 else variant
-
-
-def _shortfalls(result: "Eval", least: float | None, earlier: "Eval | None") -> Iterator[str]:
-    for variant in result.variants:
-        rate = result.stats(variant).rate or 0
-        if least is not None and rate < least - 1e-9:
-            yield f"{variant} passed {rate:.1%}, under {least:.1%}."
-        if earlier and (base := _base_of(variant, earlier)) in earlier.variants:
-            change = result.compare(variant, base, earlier)
-            note(str(change))
-            if change.broken:
-                yield f"{variant} no longer passes {', '.join(change.broken)}."
-            elif len(change.worse) > len(change.better) and not change.within_noise:
-                yield f"{variant} is worse than the baseline, beyond noise."
 
 
 @contextmanager
@@ -267,12 +178,13 @@ def show(
     as_json: JsonOpt = False,
 ) -> None:
     """Show a stored eval."""
+    from sureloop.cli.eval_suites import check_known
     from sureloop.evals import read_eval
 
     place = existing_store(store)
     result = run_sync(read_eval(place, eval_id))
     if tag:
-        _check_known("tag", [tag], [t for case in result.cases.values() for t in case.tags])
+        check_known("tag", [tag], [t for case in result.cases.values() for t in case.tags])
         result = result.tagged(tag)
     _present(result, chart, as_json)
     if trace:
@@ -308,7 +220,7 @@ def add(
     from sureloop.evals.cases import Case, append_case
 
     place = existing_store(store)
-    turns = [run_sync(read_run(place, find_run(place, run_id)))]
+    turns = [look_up(place, run_id).run]
     if turns[0].conversation:
         ids = [run.id for run in run_sync(place.find(Query(conversation=turns[0].conversation)))]
         earlier = reversed(ids[ids.index(turns[0].id) + 1 :])

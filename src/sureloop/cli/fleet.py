@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from sureloop import UsageError
 from sureloop.cli import options as o
-from sureloop.cli.agents import demo_of, existing_store, load_agent, parse_limits
+from sureloop.cli.agents import Setup, existing_store, load_agent, user_of
 from sureloop.cli.output import note, say, say_json
 from sureloop.cli.session import Session
 from sureloop.cli.standing import Commands, exit_code, run_json
@@ -29,33 +29,16 @@ _PLACE = "A SQLite path or a postgresql:// URL."
 
 def worker(
     specs: Annotated[list[str], Argument(metavar="AGENT...", help=o.AGENT_HELP)],
-    model: o.ModelOpt = None,
-    store: o.StoreOpt = None,
     temporal: TemporalOpt = None,
     queue: QueueOpt = "sureloop",
     at_once: Annotated[int, Option(min=1, metavar="N", help="Runs of each agent.")] = 200,
-    mcp: o.McpOpt = None,
-    trace: o.TraceOpt = None,
-    trace_content: o.TraceContentOpt = False,
-    faults: o.FaultsOpt = False,
-    writes: o.WritesOpt = False,
+    *,
+    given: Setup,
 ) -> None:
     """Drive the runs that Temporal hands out, until stopped."""
-    from sureloop.demos import Options
     from sureloop.temporal import Fleet
 
-    agents = [
-        load_agent(
-            spec,
-            model=model,
-            store=store,
-            mcp=mcp,
-            trace=trace,
-            trace_content=trace_content,
-            options=Options(faults=faults, writes=writes),
-        )
-        for spec in specs
-    ]
+    agents = [given.load(spec) for spec in specs]
 
     def ready() -> None:
         for agent in agents:
@@ -94,18 +77,15 @@ def submit(
     run_id: Annotated[
         str | None, Option(metavar="ID", help="Your own id. The same one again starts nothing.")
     ] = None,
-    conversation: Annotated[
-        str | None, Option(metavar="ID", help="Start or go on with this conversation.")
-    ] = None,
+    conversation: o.ConversationOpt = None,
 ) -> None:
     """Record a run for a worker to drive, and print its id."""
     from sureloop.temporal import Fleet
 
     agent, fleet = load_agent(spec, store=store, quiet=True), Fleet(temporal, queue=queue)
-    if demo := demo_of(agent):
-        user = demo.user if user is None else user
+    user, limits = user_of(agent, user), o.parse_limits(limit)
     run = fleet.submit_sync(
-        agent, text, user=user, run_id=run_id, conversation=conversation, limits=parse_limits(limit)
+        agent, text, user=user, run_id=run_id, conversation=conversation, limits=limits
     )
     if wait:
         session = Session(agent, Commands(agent.store), as_json=as_json)

@@ -1,6 +1,5 @@
 """Reading the store: `runs` and `show`. Neither loads an agent."""
 
-import re
 import sys
 import time
 from typing import Annotated
@@ -14,16 +13,15 @@ from sureloop.cli.reopen import look_up
 from sureloop.cli.standing import answer_text, run_json, say_standing, status_of
 from sureloop.concurrency import run_sync
 from sureloop.events import Status
+from sureloop.report import report_lines
 from sureloop.stores import Query, Summary, open_store
 
-# The report's advice is Python. Here, commands take its place.
-_ADVICE = re.compile(r"( {7}\| )+Next: ")
 _STYLES = {
-    "Run ": "bold",
-    "Done: ": "green",
-    "In doubt: ": "yellow",
-    "Not done: ": "red",
-    " " * 7: "dim",
+    "title": "bold",
+    "detail": "dim",
+    "done": "green",
+    "in doubt": "yellow",
+    "not done": "red",
 }
 
 
@@ -83,9 +81,9 @@ def show(run: o.RunArg, store: o.StoreOpt = None, as_json: o.JsonOpt = False) ->
     found = look_up(existing_store(store), run)
     if as_json:
         return say_json(run_json(found.run))
-    for line in found.run.report().split("\n")[:-1]:
-        if not _ADVICE.match(line):
-            say((line, next((s for start, s in _STYLES.items() if line.startswith(start)), "")))
+    for kind, text in list(report_lines(found.run))[:-1]:
+        if kind != "advice":  # That is Python. Here, commands take its place.
+            say((text, _STYLES.get(kind, "")))
     if found.run.status == "done":
         say(("Answer: ", "bold"), end="")
         return say_answer(answer_text(found.run))

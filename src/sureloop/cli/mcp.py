@@ -1,12 +1,12 @@
 """`sureloop mcp`: an agent as an MCP server."""
 
-import sys
-from contextlib import redirect_stdout
 from typing import Annotated
 
 from typer import Option
 
+from sureloop.cli.agents import load_agent, user_of
 from sureloop.cli.options import AgentArg, ModelOpt, StoreOpt, TraceContentOpt, TraceOpt, UserOpt
+from sureloop.stores.sqlite import SQLiteStore
 
 
 def mcp(
@@ -21,16 +21,9 @@ def mcp(
     trace_content: TraceContentOpt = False,
 ) -> None:
     """Offer an agent to an MCP client over stdio. The client can never approve."""
-    from sureloop.cli.agents import demo_of, load_agent
     from sureloop.mcp import as_server
-    from sureloop.stores.sqlite import SQLiteStore
 
-    with redirect_stdout(sys.stderr):  # The agent's module may print, and stdout is the wire.
-        loaded = load_agent(
-            agent, model=model, store=store, trace=trace, trace_content=trace_content
-        )
-    if demo := demo_of(loaded):
-        user = user or demo.user
+    loaded = load_agent(agent, model=model, store=store, trace=trace, trace_content=trace_content)
     # The client chose this folder, so the person who decides must be told where the store is.
     flags = ["--store", loaded.store.place] if isinstance(loaded.store, SQLiteStore) else []
-    as_server(loaded, user=user, inbox=inbox, flags=flags).run()
+    as_server(loaded, user=user_of(loaded, user), inbox=inbox, flags=flags).run()

@@ -1,12 +1,16 @@
 """The arguments and options that commands share, and the exit codes."""
 
 import getpass
+import inspect
 import os
+from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from sureloop import Limits, UsageError
 
 
 class Exit(IntEnum):
@@ -59,6 +63,9 @@ LimitOpt = Annotated[
     list[str] | None,
     Option("--limit", metavar="NAME=N", help="Change a limit, as in steps=50. May be repeated."),
 ]
+ConversationOpt = Annotated[
+    str | None, Option(metavar="ID", help="Start or go on with this conversation.")
+]
 McpOpt = Annotated[
     Path | None, Option("--mcp", metavar="FILE", help="Add the tools of an mcpServers JSON file.")
 ]
@@ -77,11 +84,38 @@ IssuesOpt = Annotated[
         help="The triage demo: load the output of gh issue list --json.",
     ),
 ]
-FaultsOpt = Annotated[
-    bool,
-    Option("--faults", help="The triage demo: inject errors and timeouts."),
-]
+FaultsOpt = Annotated[bool, Option("--faults", help="The triage demo: inject errors and timeouts.")]
 WritesOpt = Annotated[bool, Option("--writes", help="The orders demo: allow a change of address.")]
+
+
+def spread(command: Callable[..., None]) -> Callable[..., None]:
+    """The command for typer. Its parameter `given`, a dataclass, becomes an option a field."""
+    own = dict(inspect.signature(command).parameters)
+    if "given" not in own:
+        return command
+    group = own.pop("given").annotation
+    shared = inspect.signature(group).parameters
+
+    def flat(**values: Any) -> None:
+        command(given=group(**{name: values.pop(name) for name in shared}), **values)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (own | shared).values()]
+    vars(flat)["__signature__"], flat.__doc__ = inspect.Signature(parameters), command.__doc__
+    return flat
+
+
+def parse_limits(given: list[str] | None) -> Limits | None:
+    """The override that `--limit NAME=N` options make."""
+    changes: dict[str, Any] = {}
+    for item in given or ():
+        name, _, number = item.partition("=")
+        if name not in Limits.model_fields:
+            raise UsageError(f"No limit is called {name!r}. Use: {', '.join(Limits.model_fields)}.")
+        try:
+            changes[name] = int(number) if number.isdigit() else float(number)
+        except ValueError:
+            raise UsageError(f"Give the limit a number, as in --limit {name}=50.") from None
+    return Limits(**changes) if changes else None
 
 
 def flags(**given: object) -> list[str]:

@@ -1,7 +1,6 @@
 """A run as it happens: a line for each step, and on a terminal a spinner and the reply so far."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
@@ -10,6 +9,7 @@ from sureloop import events as ev
 from sureloop.calls import CallState
 from sureloop.cli.output import Part, console, one_line, prose, say, styled, wrap
 from sureloop.observers import Observer
+from sureloop.report import keywords
 from sureloop.state import State
 from sureloop.text import as_text
 
@@ -134,4 +134,4 @@ def _arguments(call: CallState) -> str:
     args = call.freeze().args
     if not args and call.proposal.arguments.strip() != "{}":  # They were not a JSON object.
         return call.proposal.arguments
-    return ", ".join(f"{k}={json.dumps(value, ensure_ascii=False)}" for k, value in args.items())
+    return keywords(args)

@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from sureloop import UsageError, demos
 from sureloop.cli import options as o
-from sureloop.cli.agents import existing_store, find_run
+from sureloop.cli.agents import existing_store
 from sureloop.cli.output import note, say, say_json
-from sureloop.cli.reopen import agent_for, look_up, store_for
+from sureloop.cli.reopen import agent_for, find_run, look_up, store_for
 from sureloop.stores.sqlite import MEMORY
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sureloop import Agent, Run, UsageError
-from sureloop.cli.agents import existing_store, find_run, load_agent
+from sureloop import Agent, Run, UnknownRun, UsageError
+from sureloop.cli.agents import existing_store, load_agent
 from sureloop.cli.loading import read_env
 from sureloop.cli.options import Backend
 from sureloop.cli.output import note
@@ -16,7 +16,8 @@ from sureloop.concurrency import run_sync
 from sureloop.demos import Options
 from sureloop.events import Started
 from sureloop.journal import read_run
-from sureloop.stores import Store
+from sureloop.stores import Query, Store
+from sureloop.text import is_id
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,19 @@ def store_for(store: str | None, spec: str | None) -> Store:
     if spec and not store:
         return existing_store(load_agent(spec, model="", quiet=True).store)
     return existing_store(store)
+
+
+def find_run(store: Store, prefix: str) -> str:
+    """The id of the one run whose id is `prefix`, or starts with it."""
+    if is_id(prefix) and run_sync(store.read(prefix)):
+        return prefix
+    found = run_sync(store.find(Query(prefix=prefix, limit=4)))
+    if not found:
+        raise UnknownRun(f"There is no run {prefix!r} in {store.place}. See `sureloop runs`.")
+    if len(found) > 1:
+        ids = ", ".join(run.id for run in found[:3]) + (", ..." if found[3:] else "")
+        raise UsageError(f"Several runs start with {prefix!r}: {ids}. Give more of the id.")
+    return found[0].id
 
 
 def look_up(store: Store, prefix: str) -> Found:

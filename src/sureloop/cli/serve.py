@@ -6,17 +6,18 @@ import os
 import signal
 import socket
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from typer import Argument, Option
 
+from sureloop import Agent
 from sureloop.cli import options
+from sureloop.cli.agents import Setup, demo_of, existing_store
 from sureloop.cli.output import note, say
+from sureloop.concurrency import run_sync
+from sureloop.demos import Options
 from sureloop.errors import UsageError, needs_extra
-
-if TYPE_CHECKING:
-    from sureloop import Agent
 
 HOST, PORT = "127.0.0.1", 8421
 REQUEST_GRACE_SECONDS = 5
@@ -41,57 +42,29 @@ def serve(
     no_drive: Annotated[
         bool, Option("--no-drive", help="Leave the driving of runs to workers.")
     ] = False,
-    model: options.ModelOpt = None,
-    store: options.StoreOpt = None,
-    mcp: options.McpOpt = None,
-    trace: options.TraceOpt = None,
-    trace_content: options.TraceContentOpt = False,
-    faults: options.FaultsOpt = False,
-    writes: options.WritesOpt = False,
+    *,
+    given: Setup,
 ) -> None:
     """Open the web console and the HTTP API.
 
     It prints a link that holds a new token. Set SURELOOP_TOKEN to keep one across restarts.
     """
-    from sureloop.cli.agents import load_agent
-    from sureloop.demos import Options
-
-    specs: list[str | None] = [*dict.fromkeys(agents)] if agents else [None] if mcp else []
-    if not specs and (model or trace or trace_content or faults or writes or no_drive):
+    specs: list[str | None] = [*dict.fromkeys(agents)] if agents else [None] if given.mcp else []
+    if not specs and (no_drive or given != Setup(store=given.store)):
         raise UsageError(
             "With no AGENT the console only shows runs. Name one, or drop that option."
         )
-    loaded = [
-        load_agent(
-            spec,
-            model=model,
-            store=store,
-            mcp=mcp,
-            trace=trace,
-            trace_content=trace_content,
-            options=Options(faults=faults, writes=writes),
-            quiet=spec != specs[0],
-        )
-        for spec in specs
-    ]
-    serve_agents(
-        loaded,
-        store=store,
-        host=host,
-        port=port,
-        hosts=allow_host or (),
-        user=user,
-        drive=not no_drive,
-    )
+    loaded = [given.load(spec, quiet=spec != specs[0]) for spec in specs]
+    serve_agents(loaded, given.store, host, port, allow_host or (), user=user, drive=not no_drive)
 
 
 def serve_agents(
-    agents: Sequence["Agent[Any]"],
-    *,
+    agents: Sequence[Agent[Any]],
     store: str | None = None,
     host: str = HOST,
     port: int | None = None,
     hosts: Sequence[str] = (),
+    *,
     user: str | None = None,
     drive: bool = True,
 ) -> None:
@@ -99,18 +72,14 @@ def serve_agents(
     with needs_extra("console"):
         import uvicorn
 
-    from sureloop.cli.agents import demo_of, existing_store
-    from sureloop.concurrency import run_sync
     from sureloop.console import Console
-    from sureloop.demos import Options
-    from sureloop.stores import Query
 
     opened = agents[0].store if agents else existing_store(store)
-    run_sync(opened.find(Query(limit=1)))  # A store that cannot be used says so now.
+    run_sync(opened.connect())
     first = next(filter(None, map(demo_of, agents)), None)
     console = Console(
         *agents,
-        store=None if agents else opened,
+        store=opened if store or not agents else None,
         token=os.environ.get("SURELOOP_TOKEN") or None,
         operator=user or (first.user if first else options.login()),
         hosts=[host, *hosts],

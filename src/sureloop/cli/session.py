@@ -9,17 +9,13 @@ from typing import Any, TextIO
 import typer
 
 from sureloop import Agent, DecisionError, Pending, Run, UnknownRun
-from sureloop.cli.agents import demo_of
+from sureloop.agent import new_run_id
+from sureloop.cli.agents import demo_of, user_of
+from sureloop.cli.asking import ask, can_ask, choose
 from sureloop.cli.options import Exit, login
-from sureloop.cli.output import ask, can_ask, choose, say, say_answer, say_error, say_json
+from sureloop.cli.output import say, say_answer, say_error, say_json
 from sureloop.cli.progress import Progress
-from sureloop.cli.standing import (
-    Commands,
-    answer_text,
-    run_json,
-    say_pending,
-    say_standing,
-)
+from sureloop.cli.standing import Commands, answer_text, run_json, say_pending, say_standing
 from sureloop.concurrency import run_sync
 
 Verb = Coroutine[Any, Any, Run[Any]]
@@ -55,6 +51,14 @@ class Session:
         self.demo = demo_of(agent)
         self.progress = Progress(self.file, steps=not as_json and (not self.demo or self.demo.live))
         self.agent = agent.using(on_event=[*agent.observers, self.progress])
+
+    def start(
+        self, text: str, user: str | None, run_id: str | None = None, **options: Any
+    ) -> Run[Any]:
+        """Start a run, and take it as far as it goes here."""
+        run_id = new_run_id() if run_id is None else run_id
+        verb = self.agent.run(text, user=user_of(self.agent, user), run_id=run_id, **options)
+        return self.attend(self.do(run_id, verb))
 
     def do(self, run_id: str, verb: Verb) -> Run[Any]:
         """Wait for one verb of `self.agent`, and show its progress."""

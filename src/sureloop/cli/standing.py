@@ -14,7 +14,7 @@ from sureloop.cli.options import Exit
 from sureloop.cli.output import one_line, say, say_wrapped
 from sureloop.events import Pending
 from sureloop.run import Run
-from sureloop.stores import Store, open_store
+from sureloop.stores import Store, Summary, open_store
 from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
 from sureloop.text import as_text, dumps
 
@@ -87,8 +87,8 @@ def exit_code(run: Run[Any]) -> Exit:
     return Exit.DONE if run.status == "done" else Exit.HALTED
 
 
-def status_of(run: Any) -> tuple[str, str]:
-    """The status and reason of a Run or a Summary, with its colour."""
+def status_of(run: Run[Any] | Summary) -> tuple[str, str]:
+    """The status and its reason, with their colour."""
     return run.status + (f" ({run.reason})" if run.reason else ""), COLOURS[run.status]
 
 

@@ -4,28 +4,43 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from sureloop import Run, SureloopError, UsageError
+from sureloop import SureloopError, UsageError
 from sureloop.agent import new_run_id
 from sureloop.cli import options as o
-from sureloop.cli.agents import load_agent, parse_limits
+from sureloop.cli.agents import Setup
 from sureloop.cli.output import note, say_error
 from sureloop.cli.session import Interrupted, Session
 from sureloop.cli.standing import Commands, exit_code
-from sureloop.demos import Options
 from sureloop.limits import MAX_TEXT_CHARS
 
 OptionalAgentArg = Annotated[
     str | None, Argument(metavar="AGENT", help=f"{o.AGENT_HELP} Optional with --mcp.")
 ]
-ConversationOpt = Annotated[
-    str | None,
-    Option("--conversation", metavar="ID", help="Start or go on with this conversation."),
-]
+
+
+@dataclass
+class Starting(Setup):
+    """The options of both commands."""
+
+    issues: o.IssuesOpt = None
+    user: o.UserOpt = None
+    yes: o.YesOpt = False
+    by: o.ByOpt = None
+    as_json: o.JsonOpt = False
+    limit: o.LimitOpt = None
+    conversation: o.ConversationOpt = None
+
+    def session(self, spec: str | None) -> Session:
+        agent = self.load(spec, self.issues)
+        flags = o.flags(trace=self.trace, trace_content=self.trace_content)
+        commands = Commands(agent.store, flags)
+        return Session(agent, commands, by=self.by, yes=self.yes, as_json=self.as_json)
 
 
 def run(
@@ -33,29 +48,17 @@ def run(
     text: Annotated[
         str | None, Argument(metavar="TEXT", help="The request, or - to read standard input.")
     ] = None,
-    model: o.ModelOpt = None,
-    store: o.StoreOpt = None,
-    user: o.UserOpt = None,
-    yes: o.YesOpt = False,
-    by: o.ByOpt = None,
-    as_json: o.JsonOpt = False,
-    limit: o.LimitOpt = None,
     run_id: Annotated[
         str | None, Option(metavar="ID", help="Your own id. The same one again resumes that run.")
     ] = None,
-    conversation: ConversationOpt = None,
     metadata: Annotated[
         str | None, Option(metavar="JSON", help="Recorded, and given to tools.")
     ] = None,
-    mcp: o.McpOpt = None,
-    trace: o.TraceOpt = None,
-    trace_content: o.TraceContentOpt = False,
-    issues: o.IssuesOpt = None,
-    faults: o.FaultsOpt = False,
-    writes: o.WritesOpt = False,
+    *,
+    given: Starting,
 ) -> None:
     """Run an agent on one request."""
-    if mcp and text is None:
+    if given.mcp and text is None:
         spec, text = None, spec
     if text is None:
         raise UsageError('Give an agent and a request: sureloop run AGENT "TEXT".')
@@ -65,74 +68,25 @@ def run(
         data = None if metadata is None else json.loads(metadata)
     except (ValueError, RecursionError):
         raise UsageError("""--metadata must be JSON, as in '{"ticket": 7}'.""") from None
-    limits = parse_limits(limit)
-    agent = load_agent(
-        spec,
-        model=model,
-        store=store,
-        mcp=mcp,
-        trace=trace,
-        trace_content=trace_content,
-        options=Options(issues=issues, faults=faults, writes=writes),
-    )
-    commands = Commands(agent.store, o.flags(trace=trace, trace_content=trace_content))
-    session = Session(agent, commands, by=by, yes=yes, as_json=as_json)
-    result = start(
-        session, text, user, run_id, conversation=conversation, metadata=data, limits=limits
+    limits, session = o.parse_limits(given.limit), given.session(spec)
+    result = session.start(
+        text, given.user, run_id, conversation=given.conversation, metadata=data, limits=limits
     )
     session.show(result)
     raise typer.Exit(exit_code(result))
 
 
-def start(
-    session: Session, text: str, user: str | None, run_id: str | None = None, **options: Any
-) -> Run[Any]:
-    """Start a run, and take it as far as it goes here."""
-    if session.demo and user is None:
-        user = session.demo.user
-    run_id = new_run_id() if run_id is None else run_id
-    verb = session.agent.run(text, user=user, run_id=run_id, **options)
-    return session.attend(session.do(run_id, verb))
-
-
-def chat(
-    spec: OptionalAgentArg = None,
-    model: o.ModelOpt = None,
-    store: o.StoreOpt = None,
-    user: o.UserOpt = None,
-    yes: o.YesOpt = False,
-    by: o.ByOpt = None,
-    as_json: o.JsonOpt = False,
-    limit: o.LimitOpt = None,
-    conversation: ConversationOpt = None,
-    mcp: o.McpOpt = None,
-    trace: o.TraceOpt = None,
-    trace_content: o.TraceContentOpt = False,
-    issues: o.IssuesOpt = None,
-    faults: o.FaultsOpt = False,
-    writes: o.WritesOpt = False,
-) -> None:
+def chat(spec: OptionalAgentArg = None, *, given: Starting) -> None:
     """Talk with an agent. Each line is a run of one conversation."""
-    limits = parse_limits(limit)
-    agent = load_agent(
-        spec,
-        model=model,
-        store=store,
-        mcp=mcp,
-        trace=trace,
-        trace_content=trace_content,
-        options=Options(issues=issues, faults=faults, writes=writes),
-    )
-    commands = Commands(agent.store, o.flags(trace=trace, trace_content=trace_content))
-    session = Session(agent, commands, by=by, yes=yes, as_json=as_json)
+    limits, session = o.parse_limits(given.limit), given.session(spec)
     session.json_indent = None
-    conversation = new_run_id() if conversation is None else conversation
+    conversation = new_run_id() if given.conversation is None else given.conversation
     if session.attended:
-        note("Talking with ", (agent.name, "bold"), ". Ctrl-D ends the conversation.")
+        note("Talking with ", (session.agent.name, "bold"), ". Ctrl-D ends the conversation.")
     codes = []
     for text in filter(None, _typed() if session.attended else _piped(whole=False)):
         try:
-            result = start(session, text, user, conversation=conversation, limits=limits)
+            result = session.start(text, given.user, conversation=conversation, limits=limits)
             session.show(result)
             codes.append(exit_code(result))
         except (SureloopError, Interrupted) as error:
@@ -140,10 +94,11 @@ def chat(
                 raise
             if isinstance(error, SureloopError):
                 say_error(error)
-    if codes and commands.possible and not as_json:
-        same = o.flags(model=model, user=user, mcp=mcp, faults=faults, writes=writes)
-        options = ["--conversation", conversation, *same]
-        again = commands.line("chat", *([spec] if spec else []), options=options)
+    if codes and session.commands.possible and not given.as_json:
+        same = {name: getattr(given, name) for name in ("model", "user", "mcp", "faults", "writes")}
+        options = o.flags(conversation=conversation, **same)
+        options += [word for limit in given.limit or () for word in ("--limit", limit)]
+        again = session.commands.line("chat", *([spec] if spec else []), options=options)
         note("To go on with this conversation:\n", (f"  {again}", "cyan"))
     raise typer.Exit(o.Exit.DONE if session.attended else max(codes, default=o.Exit.DONE))
 
