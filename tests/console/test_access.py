@@ -37,13 +37,25 @@ def test_nothing_is_shown_or_done_without_the_token(alone, agent):
     assert {client.get(path, headers=headers).status_code for path in PAGES} == {200}
 
 
-def test_the_link_moves_the_token_into_a_cookie(alone):
+def test_the_link_moves_the_token_into_a_cookie_for_a_path_of_its_own(alone, agent):
     client, token = alone
     response = client.get(f"/?token={token}")
-    assert (response.status_code, response.headers["location"]) == (303, "/")
-    assert "HttpOnly" in response.headers["set-cookie"]
-    assert "SameSite=lax" in response.headers["set-cookie"]
-    assert token not in client.get("/").raise_for_status().text
+    door = response.headers["location"]
+    assert response.status_code == 303 and re.fullmatch("/[0-9a-f]{24}/", door)
+    assert f"HttpOnly; Path={door[:-1]}; SameSite=lax" in response.headers["set-cookie"]
+    assert token not in client.get(door).raise_for_status().text
+    assert client.get(f"{door}api/runs").status_code == 200
+    assert client.get(f"{door}?token={token}").headers["location"] == door
+
+    outside = client.get("/")
+    assert outside.status_code == 401
+    assert door[1:-1] not in outside.text and "set-cookie" not in outside.headers
+    client.cookies.clear()
+    assert {client.get(door + path[1:]).status_code for path in PAGES} == {401}
+
+    other = Console(agent)
+    with serving(other) as url, Client(url) as client:
+        assert client.get(f"/?token={other.token}").headers["location"] != door
 
 
 def test_only_listed_names_are_answered(mount, agent):
@@ -110,8 +122,10 @@ def test_a_proxy_that_strips_a_prefix_is_served(agent):
     console = Console(agent)
     with serving(console, root_path="/ops") as url, Client(url) as client:
         response = client.get(f"/?token={console.token}")
-        assert response.headers["location"] == "/ops/"
-        assert "Path=/ops;" in response.headers["set-cookie"]
+        door = re.fullmatch(r"/ops(/\w+)/", response.headers["location"])[1]
+        assert f"Path=/ops{door};" in response.headers["set-cookie"]
+        page = client.get(f"{door}/", headers={"Authorization": f"Bearer {console.token}"})
+        assert f'href="/ops{door}/runs"' in page.text
         assert client.get("/static/console.css").status_code == 200
         assert "token" in client.get("/api/runs").json()["detail"]
 

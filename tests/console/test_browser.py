@@ -1,5 +1,6 @@
 import pytest
 from console.shop import REFUND, ask, eventually, serving
+from fastapi import FastAPI, Request
 from playwright.sync_api import expect
 
 from sureloop.console import Console
@@ -66,6 +67,23 @@ def test_from_the_link_to_an_approved_change_at_the_support_desk(browser, tmp_pa
         page.keyboard.press("Enter")
         expect(page.locator("#conversation p")).to_have_count(2)
     expect(page.locator("#offline")).to_be_visible()
+
+
+def test_another_port_is_sent_neither_the_token_nor_its_path(browser, agent):
+    console, neighbour, heard = Console(agent), FastAPI(), []
+
+    @neighbour.get("/{path:path}")
+    def listen(request: Request):
+        heard.append(str(request.headers))
+
+    with serving(console) as url, serving(neighbour) as next_door:
+        page = browser.new_page()
+        page.goto(f"{url}/?token={console.token}")
+        expect(page.get_by_role("heading", name="Inbox")).to_be_visible()
+        door = page.url.split("/")[-2]
+        page.evaluate("url => location = url", f"{next_door}/")
+        page.wait_for_url(f"{next_door}/")
+    assert heard and console.token not in str(heard) and door not in str(heard)
 
 
 def test_enter_in_the_reason_rejects(tab, agent):

@@ -6,6 +6,7 @@ import pytest
 from console.shop import REFUND, Client, ask
 
 from sureloop import Agent, Limits, Unavailable, tool
+from sureloop.console.formats import duration
 from sureloop.evals import Case, Suite, evaluate_sync
 from sureloop.models import Planner, Reply, Usage, call
 from sureloop.testing import Clock, Scripted
@@ -195,3 +196,7 @@ def test_a_pattern_leads_to_its_runs(as_, agent):
     assert "echo invalid 67%" in words(patterns)
     assert listed(aud.get(links(patterns, "/patterns/call")[0])) == invalid[::-1]
     assert listed(aud.get(links(patterns, "/patterns/status")[0])) == [waiting]
+
+
+def test_a_minute_never_has_sixty_seconds():
+    assert [duration(seconds) for seconds in (61, 119.7)] == ["1 min 1 s", "1 min 59 s"]

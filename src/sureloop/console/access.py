@@ -22,7 +22,7 @@ HEADERS = {
     "referrer-policy": "same-origin",  # With "no-referrer", forms would send a null Origin.
     "x-content-type-options": "nosniff",
 }
-CSRF_COOKIE = "sureloop-csrf"
+CSRF_COOKIE, TOKEN_COOKIE = "sureloop-csrf", "sureloop-token"
 MAX_BODY_BYTES = 1_000_000
 
 
@@ -104,13 +104,7 @@ def check_origin(request: Request) -> None:
 
 def given_token(request: Request) -> str | None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    return token if scheme.lower() == "bearer" else request.cookies.get(token_cookie(request))
-
-
-def token_cookie(request: Request) -> str:
-    """Cookies ignore ports, so two consoles on one machine need a name each."""
-    port = request.headers["host"].rpartition(":")[2]
-    return f"sureloop-token-{port if port.isascii() and port.isdigit() else ''}"
+    return token if scheme.lower() == "bearer" else request.cookies.get(TOKEN_COOKIE)
 
 
 def host_name(host: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
 from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
@@ -21,8 +22,8 @@ from sureloop.concurrency import invoke
 from sureloop.console import access, api, insights, pages
 from sureloop.console.access import Person
 from sureloop.console.keeper import Keeper
-from sureloop.console.render import failure, redirect, route, set_cookie
-from sureloop.console.service import Service
+from sureloop.console.render import base, failure, route, set_cookie
+from sureloop.console.service import Service, digest
 from sureloop.errors import SureloopError, UsageError, log
 from sureloop.stores import StoreSpec, open_store
 
@@ -61,12 +62,16 @@ class Console:
             raise UsageError(f"A token is {MIN_TOKEN_CHARS} or more ASCII characters, no spaces.")
         opened = agents[0].store if agents and not store else open_store(store)
         if not store and any(agent.store is not opened for agent in agents):
-            raise UsageError("These agents have different stores. Give the console one: store=...")
+            raise UsageError(
+                "These agents have different stores. Choose one with store= or --store."
+            )
         named = {agent.name: agent.using(store=opened) for agent in agents}
         if len(named) < len(agents):
             raise UsageError("Two of these agents have the same name. Rename one.")
 
         self.token = None if identify else token or secrets.token_urlsafe(24)
+        # A cookie goes to every port of its host, so the token's has a path that none can guess.
+        self._door = f"/{digest('door', self.token)}"
         self._identify = identify
         self._operator = Person(operator, sees="all", decides="all")
         hosts = [hosts] if isinstance(hosts, str) else hosts
@@ -124,6 +129,8 @@ class Console:
         access.check_origin(request)
         if int(request.headers.get("content-length", 0)) > access.MAX_BODY_BYTES:
             raise HTTPException(413)  # FastAPI would too, but without saying what the limit is.
+        if self.token and f"{route(request)}/".startswith(f"{self._door}/"):
+            self._go_in(request, route(request).removeprefix(self._door))
         if route(request).startswith("/static/"):
             return None
         if self._identify:
@@ -132,17 +139,23 @@ class Console:
                 raise HTTPException(401, "You are not signed in. Sign in, then come back.")
             request.scope["sureloop.person"] = found if isinstance(found, Person) else Person(found)
             return None
-        if route(request) == "/" and access.same_secret(
-            request.query_params.get("token"), self.token
-        ):
-            response = redirect(request, "/")  # Which takes the token out of the address bar.
-            set_cookie(request, response, access.token_cookie(request), self.token or "")
+        linked = access.same_secret(request.query_params.get("token"), self.token)
+        if linked and route(request) == "/":
+            if not base(request).endswith(self._door):
+                self._go_in(request, "/")
+            response = RedirectResponse(f"{base(request)}/", 303)  # To hide the token.
+            set_cookie(request, response, access.TOKEN_COOKIE, self.token or "")
             return response
         if not access.same_secret(access.given_token(request), self.token):
             why = "The token is missing or wrong. Use the one that the server printed at its start."
             raise HTTPException(401, why, {"www-authenticate": "Bearer"})
         request.scope["sureloop.person"] = self._operator
         return None
+
+    def _go_in(self, request: Request, path: str) -> None:
+        """Go on as if the console were mounted at its door, and `path` were asked of it."""
+        root = request.scope.get("root_path", "").rstrip("/") + self._door
+        request.scope.update(root_path=root, path=root + path)
 
 
 def _routes(lifespan: Callable[[Any], Any], *, bearer: bool) -> FastAPI:

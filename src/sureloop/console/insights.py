@@ -13,7 +13,6 @@ from sureloop.console.service import Served
 from sureloop.errors import UsageError
 from sureloop.evals import find_patterns, list_evals, read_eval
 from sureloop.stores import Query
-from sureloop.text import is_id
 
 EVALS_PAGE = 10
 BATCHES = (100, 1_000, 10_000)
@@ -56,8 +55,6 @@ async def one_eval(
 async def _batch(
     agent: str = "", last: Annotated[int, Parameter(ge=1, le=BATCHES[-1])] = 1_000
 ) -> Query:
-    if agent and not is_id(agent):
-        raise HTTPException(422, "That is not an agent's name. Choose one from the list.")
     return Query(agent=agent or None, limit=last)
 
 

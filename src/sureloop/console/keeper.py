@@ -81,8 +81,7 @@ async def _logged(work: Callable[[], Coroutine[Any, Any, object]]) -> None:
     try:
         await work()
     except Exception as error:
-        why = safe_text(error)
-        log.warning("The console could not drive a run: %s", why)
+        log.warning("The console could not drive a run: %s", safe_text(error))
 
 
 @contextmanager

@@ -1,24 +1,22 @@
-"""Turning values into pages. Everything is escaped, and nothing invisible stays so."""
+"""Pages and errors as responses. Every value in a page is escaped."""
 
-import json
 import secrets
-from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup, escape
 from starlette.exceptions import HTTPException
 
 from sureloop import clock
 from sureloop.console.access import CSRF_COOKIE, MAX_BODY_BYTES
+from sureloop.console.formats import FILTERS
 from sureloop.console.service import digest, version
 from sureloop.errors import DecisionError, StoreError, UnknownRun, log
 from sureloop.stores import Query
-from sureloop.text import as_text, clean, shorten, visible
+from sureloop.text import clean, shorten, visible
 
 MAX_BADGE = 99
 
@@ -37,10 +35,6 @@ def run_url(request: Request, run_id: str, section: str = "") -> str:
     return f"{base(request)}{section}/runs/{quote(run_id, safe='')}"
 
 
-def redirect(request: Request, path: str) -> Response:
-    return RedirectResponse(base(request) + path, 303)
-
-
 def set_cookie(request: Request, response: Response, name: str, value: str) -> None:
     secure = request.scope["scheme"] == "https"
     response.set_cookie(name, value, path=base(request) or "/", httponly=True, secure=secure)
@@ -57,26 +51,24 @@ async def page(
     if seen and request.headers.get("sureloop-seen") == seen:
         return Response(status_code=204)
     shown = f"{MAX_BADGE}+" if badge > MAX_BADGE else badge
-    return _html(request, template, status, person=person, badge=shown, seen=seen, **values)
+    csrf = request.cookies.get(CSRF_COOKIE) or secrets.token_urlsafe(24)
+    response = _html(request, template, status, badge=shown, seen=seen, csrf=csrf, **values)
+    if csrf != request.cookies.get(CSRF_COOKIE):
+        set_cookie(request, response, CSRF_COOKIE, csrf)
+    return response
 
 
 def _html(request: Request, template: str, status: int, **values: Any) -> Response:
-    csrf = request.cookies.get(CSRF_COOKIE) or secrets.token_urlsafe(24)
     common = {
         "base": base(request),
         "run_url": lambda run_id: run_url(request, run_id),
         "service": request.scope["sureloop.service"],
-        "csrf": csrf,
+        "person": request.scope.get("sureloop.person"),
         "now": clock.now(),
-        "problem": None,
-        "draft": "",
     }
-    response = HTMLResponse(
-        clean(_TEMPLATES.get_template(template).render(common | values)), status
-    )
-    if csrf != request.cookies.get(CSRF_COOKIE):
-        set_cookie(request, response, CSRF_COOKIE, csrf)
-    return response
+    defaults = {"badge": 0, "seen": None, "problem": None, "draft": ""}
+    text = _TEMPLATES.get_template(template).render(common | defaults | values)
+    return HTMLResponse(clean(text), status)
 
 
 def explain(error: Exception) -> tuple[int, str]:
@@ -104,64 +96,10 @@ async def failure(request: Request, error: Exception) -> Response:
     if route(request).startswith("/api/"):
         response: Response = JSONResponse({"detail": clean(message)}, status)
     else:
-        response = _html(
-            request,
-            "error.html",
-            status,
-            person=request.scope.get("sureloop.person"),
-            badge=0,
-            seen=None,
-            code=status,
-            message=message,
-            asks_token=status == 401 and request.scope["sureloop.token"],
-        )
+        asks = status == 401 and request.scope["sureloop.token"]
+        response = _html(request, "error.html", status, code=status, why=message, asks_token=asks)
     response.headers.update(getattr(error, "headers", None) or {})
     return response
-
-
-def exact(value: Any) -> Markup:
-    """A value in full, with each character that would hide or reorder text spelled out."""
-    text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-    marks = {ord(char): f'<mark class="unseen">{visible(char)}</mark>' for char in unseen(text)}
-    return Markup(str(escape(text)).translate(marks))
-
-
-def unseen(value: Any) -> list[str]:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return [char for char in set(text) if visible(char) != char]
-
-
-def excerpt(value: Any, limit: int = 20_000) -> Markup:
-    text = as_text(value)
-    return exact(value if len(text) <= limit else shorten(text, limit))
-
-
-def brief(args: dict[str, Any]) -> str:
-    text = ", ".join(as_text(value) for value in args.values() if value not in (None, ""))
-    return text if len(text) <= 120 else text[:120] + "…"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, hours = int(seconds // 60), int(seconds // 3600)
-    if hours < 48:
-        return f"{hours} h {minutes % 60} min" if hours else f"{minutes} min {seconds % 60:.0f} s"
-    return f"{hours // 24} days"
-
-
-def money(dollars: float | None) -> str:
-    if dollars is None:
-        return "\N{EN DASH}"
-    return f"${dollars:,.4f}" if 0 < dollars < 1 else f"${dollars:,.2f}"
-
-
-def moment(at: float) -> Markup:
-    """In UTC, until the page's script puts it in the reader's own time."""
-    time = datetime.fromtimestamp(at, UTC)
-    return Markup(f'<time datetime="{time.isoformat()}">{time:%d %b %Y, %H:%M} UTC</time>')
 
 
 _TEMPLATES = Environment(
@@ -173,12 +111,7 @@ _TEMPLATES = Environment(
     auto_reload=False,
     finalize=lambda value: visible(value) if type(value) is str else value,
 )
-_TEMPLATES.filters |= {
-    f.__name__: f for f in (exact, unseen, excerpt, brief, duration, money, moment, version)
-}
-_TEMPLATES.filters["count"] = "{:,.0f}".format
-_TEMPLATES.filters["percent"] = "{:.0%}".format
-_TEMPLATES.filters["words"] = lambda name: name.replace("_", " ")
+_TEMPLATES.filters |= FILTERS | {"version": version}
 _TEMPLATES.globals["nonce"] = lambda: secrets.token_hex(12)
 _TEMPLATES.globals["query"] = lambda given, **more: urlencode(
     {name: value for name, value in {**given, **more}.items() if value}

@@ -17,7 +17,7 @@ from sureloop.errors import UnknownRun, UsageError
 from sureloop.events import Decision
 from sureloop.journal import Journal
 from sureloop.stores import Query, Store, Summary
-from sureloop.text import dumps, is_id
+from sureloop.text import dumps
 
 Action = Literal["decide", "answer", "steer", "raise_limit"]
 
@@ -36,9 +36,6 @@ class Service:
 
     async def find(self, person: Person, query: Query) -> list[Summary]:
         """The top-level runs that match, of those that the person may see."""
-        names = (query.agent, query.user, query.conversation)
-        if not all(name is None or is_id(name) for name in names):
-            return []
         if not person.sees_all:
             if query.user not in (None, person.id):
                 return []
@@ -132,12 +129,13 @@ class Service:
         """`seen` is the `version` of the item that the person was shown."""
         run = await self.root(person, run_id)
         agent = self._agent_for(person, "answer" if decision == "answered" else "decide", run)
-        if seen and any(p.id == call_id and version(p) != seen for p in run.pending):
+        item = next((item for item in run.pending if item.id == call_id), None)
+        if item and seen and version(item) != seen:
             raise HTTPException(409, "This call has changed since you saw it. Look at it again.")
-        for item in run.pending if decision == "approved" and not agent.toolbox.toolsets else ():
-            if (item.id, item.run_id) == (call_id, run.id) and item.tool not in agent.toolbox.tools:
-                why = f"{agent.name} is served without {item.tool}, so the approval would be lost."
-                raise HTTPException(409, f"{why} Serve it as it was when the run began.")
+        lost = item and item.run_id == run.id and item.tool not in agent.toolbox.tools
+        if item and lost and decision == "approved" and not agent.toolbox.toolsets:
+            why = f"{agent.name} is served without {item.tool}, so the approval would be lost."
+            raise HTTPException(409, f"{why} Serve it as it was when the run began.")
         given: dict[str, Any] = {"by": person.id, "drive": False}
         if decision == "approved":
             run = await agent.approve(run.id, call_id, **given)
