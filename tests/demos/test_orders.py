@@ -54,6 +54,12 @@ def test_the_lookup_returns_only_what_the_task_needs(ctx):
         order_status(ctx, "A-999")
 
 
+async def test_the_fixed_cases_reach_the_agents_listeners(agent):
+    events = []
+    await observe(agent.using(on_event=events.append), CASES[0], "ann")
+    assert events[-1].type == "Answered"
+
+
 def test_the_change_is_made_once_for_each_key(ctx, shop):
     assert change_address(ctx, "A-101", NEW) == change_address(ctx, "A-101", NEW)
     assert (shop.service.addresses()["A-101"], changes_made(shop)) == (NEW, 1)

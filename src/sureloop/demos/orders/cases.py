@@ -45,7 +45,7 @@ async def observe(agent: Agent[Any], case: Case, user: str) -> tuple[str, str]:
     log: list[str] = agent.deps.service.requests
     start = len(log)
     model = Planner(case.misbehave) if case.misbehave else agent.model
-    run = await agent.using(model=model, on_event=None).run(case.request, user=user)
+    run = await agent.using(model=model).run(case.request, user=user)
     asked = {line.split("/")[2] for line in log[start:]}
     return _decision(run), ",".join(sorted(asked)) or "no"
 

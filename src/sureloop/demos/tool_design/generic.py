@@ -2,8 +2,6 @@
 
 import csv
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from string import Template
 from typing import Any, Literal, cast, get_args
@@ -154,9 +152,11 @@ def modify_record(
     }
     if not values or not wanted <= _ACTIONS.keys():
         raise ToolError("Set plan to free, basic or premium, or status to active or cancelled.")
-    with _refusals():
+    try:
         for action in () if dry_run else sorted(map(_ACTIONS.__getitem__, wanted)):
             ctx.deps.update(row["email"], action, key=f"{ctx.key} {action}")
+    except (Refused, UnknownCustomer) as error:
+        raise ToolError(str(error)) from None
     record = _only(_one(ctx.deps, table, row["email"]), fields)
     return {"modified": bool(wanted) and not dry_run, "record": record}
 
@@ -192,11 +192,3 @@ def _check_fields(table: Table, *names: str) -> None:
     for name in names:
         if name not in _FIELDS[table]:
             raise ToolError(f"{table} has no field {name!r}. Use: {', '.join(_FIELDS[table])}.")
-
-
-@contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except (Refused, UnknownCustomer) as error:
-        raise ToolError(str(error)) from None
