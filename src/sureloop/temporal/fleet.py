@@ -19,7 +19,6 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from sureloop import Agent, Run
 from sureloop.concurrency import sync_twin
 from sureloop.errors import SureloopError, UsageError, log
-from sureloop.stores import Query
 from sureloop.temporal.relay import Relay
 from sureloop.temporal.workflow import Drive, RunWorkflow, model_is_away
 
@@ -71,7 +70,7 @@ class Fleet:
         if at_once < 1:
             raise UsageError("at_once must be 1 or more.")
         for agent in agents:
-            await agent.store.find(Query(limit=1))
+            await agent.store.connect()
         client = await self._connect()
         try:
             request = DescribeNamespaceRequest(namespace=client.namespace)

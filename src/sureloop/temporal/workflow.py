@@ -68,8 +68,7 @@ class Drive:
                 raise
             raise _again("interrupted") from None  # This worker is stopping, or was silent.
         except Exception as error:
-            why = safe_text(error)
-            log.warning("run=%s will be tried again: %s", run_id, why)
+            log.warning("run=%s will be tried again: %s", run_id, safe_text(error))
             raise _again(type(error).__name__) from None
         finally:
             beating.cancel()
