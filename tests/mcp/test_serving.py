@@ -13,7 +13,7 @@ from mcp import Client, StdioServerParameters
 
 from sureloop import Agent, UsageError, tool
 from sureloop.mcp import as_server
-from sureloop.models import call
+from sureloop.models import Planner, call
 from sureloop.testing import Scripted
 
 SURELOOP = str(Path(sys.executable).with_name("sureloop"))
@@ -93,10 +93,33 @@ async def test_a_client_sees_only_its_own_users_runs_of_this_agent():
     async with Client(as_server(agent, user="ann")) as client:
         for run_id in ("bobs", "others", "missing"):
             assert "There is no run" in await ask(client, "read_run", run_id=run_id)
-        assert "Choose a new run_id" in await ask(client, "start_run", request="Hi", run_id="bobs")
-        assert "talk" in await ask(client, "start_run", request="Hi", conversation="talk")
         assert (await ask(client, "start_run", request="Hi", user="bob"))["output"] == "mine"
     assert len(await agent.runs(user="bob")) == 1
+
+
+async def test_each_user_has_ids_of_their_own_and_learns_nothing_of_anothers():
+    agent = Agent("shop", model=Planner(lambda request: f"{len(request.messages)} heard"))
+    await agent.run("Hi", user="bob", run_id="r1", conversation="talk")
+    for user in ("ann", None):
+        async with Client(as_server(agent, user=user)) as client:
+            run = await ask(client, "start_run", request="Hi", run_id="r1", conversation="talk")
+            assert run["output"] == "1 heard"
+            for name in ("r1", run["run_id"]):
+                assert await ask(client, "read_run", run_id=name) == run
+                assert await ask(client, "start_run", request="Hi", run_id=name) == run
+                assert "new run_id" in await ask(client, "start_run", request="Other", run_id=name)
+            later = await ask(client, "start_run", request="More", conversation="talk")
+            assert later["output"] == "3 heard"
+    assert len(await agent.runs()) == 5
+
+
+async def test_a_client_takes_up_its_users_run_that_began_elsewhere():
+    agent = Agent("shop", model=Scripted("Done"))
+    await agent.run("Hi", user="ann", run_id="r1", conversation="talk", drive=False)
+    async with Client(as_server(agent, user="ann")) as client:
+        assert "start_run again" in (await ask(client, "read_run", run_id="r1"))["next"]
+        run = await ask(client, "start_run", request="Hi", run_id="r1")
+    assert (run["run_id"], run["output"]) == ("r1", "Done")
 
 
 async def test_a_long_run_goes_on_after_start_run_has_returned():
@@ -112,7 +135,7 @@ async def test_a_long_run_goes_on_after_start_run_has_returned():
             run = await ask(client, "start_run", request="Go", run_id="r1")
             assert (run["status"], run["next"]) == ("running", "Call read_run in a while.")
         gate.set()
-        async for _ in agent.watch("r1"):
+        async for _ in agent.watch(run["run_id"]):
             pass
         assert (await ask(client, "read_run", run_id="r1"))["output"] == "Done"
 

@@ -50,10 +50,9 @@ class _Entry(BaseModel):
 
 def from_file(path: str | os.PathLike[str]) -> list[Server]:
     """The servers of an `mcpServers` file, for `tools=[...]`. None is started yet."""
+    file = Path(os.path.expanduser(path)).absolute()
     try:
-        folder = Path(path).expanduser().absolute().parent
-        entries = _entries(Path(path).expanduser())
-        servers = [_server(name, entry, folder) for name, entry in entries.items()]
+        servers = [_server(name, entry, file.parent) for name, entry in _entries(file).items()]
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     if not any(servers):

@@ -1,10 +1,12 @@
 """An agent as an MCP server. A client may start a run and read it, and can decide nothing."""
 
 import asyncio
+import hashlib
 import shlex
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Annotated, Any
 
 from mcp.server.mcpserver import MCPServer
@@ -17,6 +19,7 @@ from sureloop.concurrency import invoke
 from sureloop.errors import SureloopError, UnknownRun
 from sureloop.events import Status
 from sureloop.run import Run
+from sureloop.text import dumps
 
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
 
@@ -75,6 +78,18 @@ def as_server(
 
     server = MCPServer(agent.name, lifespan=lifespan, log_level="WARNING")
 
+    def private(name: str) -> str:
+        """A client's id as it is stored. It meets no other user's, and so cannot reveal one."""
+        return f"{name[:80]}-{hashlib.sha256(dumps([agent.name, user, name])).hexdigest()[:16]}"
+
+    async def own_run(name: str) -> Run[Any] | None:
+        for run_id in (name, private(name)):
+            with suppress(UnknownRun):
+                run = await agent.get(run_id)
+                if (run.agent, run.user) == (agent.name, user):
+                    return run
+        return None
+
     def standing(run: Run[Any]) -> Standing:
         show = f"`{shlex.join(['sureloop', 'show', run.id, *flags])}`"
         where = f"in the inbox at {inbox}" if inbox else f"in a terminal, starting from {show}"
@@ -112,28 +127,30 @@ def as_server(
             _Id | None, Field(description="Runs that share this id see each other.")
         ] = None,
     ) -> Standing:
-        run_id = run_id or new_run_id()
-        about: dict[str, Any] = {"user": user, "run_id": run_id, "conversation": conversation}
         with _told():
             if admit:
                 await invoke(admit, request)
-            if run_id in driving.values():  # A retry, which must be of the same request.
-                return standing(await agent.run(request, **about, drive=False))
-            # In a task of its own, so that a client that gives up waiting stops nothing.
-            task = asyncio.create_task(agent.run(request, **about))
-            driving[task] = run_id
-            task.add_done_callback(driving.pop)
-            await asyncio.wait([task], timeout=wait)
-            if task.done():
-                return standing(task.result())
-            return standing(await agent.run(request, **about, drive=False))
+            if run_id and (known := await own_run(run_id)):
+                run_id, conversation = known.id, known.conversation
+            else:
+                run_id = private(run_id) if run_id else new_run_id()
+                conversation = conversation and private(conversation)
+            start = partial(agent.run, request, user=user, run_id=run_id, conversation=conversation)
+            if run_id not in driving.values():
+                # In a task of its own, so that a client that gives up waiting stops nothing.
+                task = asyncio.create_task(start())
+                driving[task] = run_id
+                task.add_done_callback(driving.pop)
+                await asyncio.wait([task], timeout=wait)
+                if task.done():
+                    return standing(task.result())
+            return standing(await start(drive=False))  # Which refuses a retry with other text.
 
     @server.tool(annotations=ToolAnnotations(read_only_hint=True))
     async def read_run(run_id: _Id) -> Standing:
         """How a run stands: its answer, or what it is waiting for."""
-        with _told(), suppress(UnknownRun):
-            run = await agent.get(run_id)
-            if (run.agent, run.user) == (agent.name, user):
+        with _told():
+            if run := await own_run(run_id):
                 return standing(run)
         raise ToolError(f"There is no run {run_id}. Use an id that start_run gave.")
 
