@@ -11,6 +11,7 @@ import pytest
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.trace import get_current_span
 
 from sureloop import Agent, Context, Handoff, Limits, NotFound, Unavailable, ask_person, tool
 from sureloop.errors import ModelError
@@ -342,3 +343,17 @@ async def test_large_content_stays_well_formed_linear_and_within_a_requests_limi
     assert max(sizes) < 10e6 < sum(sizes) < 15 * 2 * 410_000
     (message,) = json.loads(backend.named("chat scripted")[-1].about["gen_ai.input.messages"])
     assert "shortened" in message["parts"][0]["response"]
+
+
+@pytest.mark.parametrize("instructions", ["Fixed.", lambda ctx: "Made for each step."])
+async def test_a_models_own_spans_are_in_the_run_from_the_first_step(backend, tracer, instructions):
+    current = []
+
+    def reply(request):
+        current.append(f"{get_current_span().get_span_context().trace_id:032x}")
+        return "Done"
+
+    await agent(tracer, reply).using(instructions=instructions).run("Go")
+    assert tracer.flush(60)
+    assert {span.trace for span in backend.spans()} == set(current)
+    assert not get_current_span().get_span_context().is_valid

@@ -151,10 +151,7 @@ class Walk:
     def _model_failed(self, event: ev.Event) -> bool:
         """Whether a halt came in place of a reply."""
         state = self.state
-        if not isinstance(event, ev.Halted) or (event.status, event.reason) == (
-            "failed",
-            "refusal",
-        ):
+        if not isinstance(event, ev.Halted) or event.reason == "refusal":
             return False
         asking = state.tools is not None and not (state.open_calls or state.unjudged())
         return asking and (event.status == "failed" or event.reason == "seconds")
