@@ -134,3 +134,8 @@ async def test_error_rates_on_the_model_labelled_set(objection):
 def test_a_word_is_no_identifier_for_a_digit_beyond_its_end():
     # Looking that far ahead from each word would also take quadratic time.
     assert [fact.text for fact in facts("a-.b-.c-1")] == ["c-1"]
+
+
+async def test_a_number_that_python_prints_with_an_exponent_is_evidence(objection):
+    assert await objection(grounded, "The fee is $0.00001.", {"fee": 0.00001}) is None
+    assert "$0.0001" in await objection(grounded, "The fee is $0.0001.", {"fee": 0.00001})

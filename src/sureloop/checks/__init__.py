@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any, get_args
 
 from pydantic import BaseModel
@@ -125,7 +126,9 @@ def _lines(value: Any, name: str, names: bool) -> Iterator[str]:
         case list():
             for item in value:
                 yield from _lines(item, name, names)
-        case int() | float() | str() if re.fullmatch(r"-?[\d.]+", str(value)):
+        case float():  # Written out, since Python prints a very small or large one as 1e-05.
+            yield from _lines(f"{Decimal(str(value)):f}", name, names)
+        case int() | str() if re.fullmatch(r"-?[\d.]+", str(value)):
             words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name) or [""]
             yield f"{'cents' if 'cents' in name.lower() else words[-1]}: {value}"
         case str():
