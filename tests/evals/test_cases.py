@@ -29,6 +29,7 @@ def test_a_file_as_people_save_it(tmp_path, start, newline):
         ('{"request": " "}', "request: it is blank"),
         ('{"request": []}', "request"),
         ('{"request": "a", "fact": "b"}', "no field 'fact'"),
+        ('{"request": "a", "self": 1}', "no field 'self'"),
         ('{"request": "a", "facts": [[]]}', "facts"),
         ('{"request": "a", "status": "fine"}', "status"),
         ('{"request": "a", "decisions": "yes"}', '"approve"'),

@@ -1,14 +1,16 @@
 """Trials, their storage, and going on after an interruption."""
 
 import asyncio
+import runpy
 
 import pytest
 from evals.shop import agent, obey, saying, suite_of, trial_of
+from pydantic import create_model
 
 from sureloop import Limits, UsageError
-from sureloop.evals import Case, Eval, evaluate, find_patterns, list_evals, read_eval
+from sureloop.evals import Case, Eval, evaluate, find_patterns, judge, list_evals, read_eval
 from sureloop.journal import read_run
-from sureloop.models import ModelError, Planner
+from sureloop.models import Fallback, ModelError, Planner
 from sureloop.stores import Query, open_store
 from sureloop.testing.provider import StandIn, error
 from sureloop.text import dumps
@@ -123,6 +125,48 @@ async def test_an_interrupted_eval_continues_unless_something_changed(store):
     assert (await evaluate(suite(), store=store)).id != cut.id
 
 
+def with_child(**changes):
+    return {"agent": agent.using(tools=[agent.using(**changes).as_tool("Help.")])}
+
+
+def answering(kind):
+    return {"agent": agent.using(output=create_model("Answer", total=kind))}
+
+
+@pytest.mark.parametrize(
+    ("make", "old", "new"),
+    [
+        (lambda text: with_child(instructions=text), "Be brief.", "Be kind."),
+        (lambda model: with_child(model=model), "ollama:a", "ollama:b"),
+        (
+            lambda last: {"agent": agent.using(model=Fallback("ollama:a", last))},
+            "ollama:b",
+            "ollama:c",
+        ),
+        (lambda model: {"scorers": [judge(model, "Polite?")]}, "ollama:a", "ollama:b"),
+        (answering, int, str),
+    ],
+)
+def test_no_eval_continues_across_a_change_in_any_part(make, old, new):
+    first, again, changed = (suite_of(REFUND, **make(x)).fingerprint(1) for x in (old, old, new))
+    assert first == again != changed
+
+
+def test_no_eval_continues_across_a_change_in_a_cases_own_world(tmp_path):
+    def fingerprint(orders):
+        (path := tmp_path / "worlds.py").write_text(f"def world(folder): return {orders}")
+        return suite_of(Case("Hi", world=runpy.run_path(str(path))["world"])).fingerprint(1)
+
+    assert fingerprint({}) == fingerprint({}) != fingerprint({"A-1": 0})
+
+
+def test_a_reference_answer_may_be_any_object():
+    def fits(attempt):
+        return bool(attempt.case.expected(attempt.answer))
+
+    assert trial_of("say Hi", expected=str.istitle, suite={"scorers": fits}).passed
+
+
 def test_a_fault_in_the_suite_is_an_error_that_names_its_place():
     trial = trial_of("say Hi", suite={"state": lambda deps: deps["missing"]})
     assert "KeyError at test_runner.py" in trial.error
@@ -143,6 +187,7 @@ def test_a_limit_is_a_failure_and_invalid_calls_are_counted():
         (suite_of(REFUND, state=None), "state="),
         (suite_of(Case("Hi", forbidden="refnud")), "'refnud'. The tools are"),
         (suite_of(REFUND, agent="shop"), "give an Agent"),
+        (suite_of(REFUND, pass_mark=80), "pass_mark is"),
         (suite_of(REFUND, trials=0), "trials is a whole number"),
     ],
 )

@@ -49,7 +49,7 @@ class Expected(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     tool: _Text
-    args: dict[str, Any] = {}  # Compared by `matches`.
+    args: dict[str, Any] = {}  # Only those that matter.
     outcome: Outcome | None = None  # By default "ok" if required, and any if forbidden.
 
     @model_validator(mode="before")
@@ -90,7 +90,7 @@ class Case(BaseModel):
 
     else:
 
-        def __init__(self, request: Any = None, **fields: Any) -> None:
+        def __init__(self, /, request: Any = None, **fields: Any) -> None:
             try:
                 super().__init__(**fields, **{} if request is None else {"request": request})
             except ValidationError as error:
@@ -203,26 +203,6 @@ def _read(line: str) -> Case:
     except Invalid as error:  # Its second sentence is meant for a model.
         cause = str(error).rpartition(". ")[0].replace("line 1 column", "column")
         raise UsageError(f"{cause}. Write one JSON object on each line.") from None
-    if not isinstance(fields, dict) or "self" in fields:
+    if not isinstance(fields, dict):
         raise UsageError('Write one case on each line, as in {"request": "..."}.')
     return Case(**fields)
-
-
-def matches(expected: Any, actual: Any) -> bool:
-    """Equality, except that an object names only the fields that matter.
-
-    `{"$contains": "text"}` looks for text in any case, and a function is asked.
-    """
-    if callable(expected):
-        return bool(expected(actual))
-    if isinstance(expected, dict) and expected.keys() == {"$contains"}:
-        part = str(expected["$contains"]).casefold()
-        return isinstance(actual, str) and part in actual.casefold()
-    if isinstance(expected, dict):
-        return isinstance(actual, dict) and all(
-            name in actual and matches(value, actual[name]) for name, value in expected.items()
-        )
-    if isinstance(expected, list | tuple):
-        same_size = isinstance(actual, list | tuple) and len(actual) == len(expected)
-        return same_size and all(map(matches, expected, actual))
-    return bool(expected == actual) and isinstance(expected, bool) == isinstance(actual, bool)

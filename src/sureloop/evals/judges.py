@@ -10,7 +10,7 @@ from sureloop.errors import UsageError
 from sureloop.evals.results import Score
 from sureloop.evals.scorers import Attempt, Scorer
 from sureloop.limits import Limits
-from sureloop.models import Model
+from sureloop.models import Model, name_of
 from sureloop.text import as_text, dumps, shorten
 
 _INSTRUCTIONS = """\
@@ -50,7 +50,7 @@ def judge(model: Model | str, criterion: str, *, name: str = "judge") -> Scorer:
             raise UsageError(f"The judge gave no verdict: {run.detail or run.reason}")
         return Score(float(run.output.meets_criterion), run.output.reason)
 
-    score.__name__, score.__doc__ = name, criterion
+    score.__name__, score.__doc__ = name, f"Asks {name_of(grader.model)}: {criterion}"
     return score
 
 

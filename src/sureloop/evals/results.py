@@ -1,7 +1,6 @@
-"""What an eval found, and how that is kept beside the runs."""
+"""What an eval found."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
@@ -10,13 +9,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from sureloop.errors import StoreError, UsageError
+from sureloop.errors import UsageError
 from sureloop.evals.stats import all_pass, sign_test, wilson
 from sureloop.models.base import Usage
-from sureloop.stores import Store, StoreSpec, open_store
-from sureloop.text import dumps
 
-_EVALS = "evals"  # The shelf of evals. Each has a shelf of its own for its trials.
 SIGNIFICANCE = 0.05
 
 
@@ -233,54 +229,6 @@ class Eval:
     @staticmethod
     def from_json(text: str | bytes) -> "Eval":
         try:
-            return _EVAL.validate_json(text)
+            return TypeAdapter(Eval).validate_json(text)
         except ValidationError:
             raise UsageError("That is not the JSON of an eval. Make it with --json.") from None
-
-
-_EVAL, _TRIAL = TypeAdapter(Eval), TypeAdapter(Trial)
-
-
-async def save_eval(store: Store, result: Eval) -> None:
-    await store.put(_EVALS, result.id, dumps(replace(result, trials=())).decode())
-
-
-async def save_trial(store: Store, eval_id: str, trial: Trial) -> None:
-    key = dumps([trial.variant, trial.case, trial.number]).decode()
-    await store.put(f"eval {eval_id}", key, dumps(trial).decode())
-
-
-async def list_evals(
-    store: StoreSpec = None, *, suite: str | None = None, limit: int | None = None
-) -> list[Eval]:
-    """Stored evals with their trials, newest first."""
-    store = open_store(store)
-    found = [head for head in await _heads(store) if suite in (None, head.suite)]
-    return [await _with_trials(store, head) for head in found[:limit]]
-
-
-async def read_eval(store: StoreSpec, eval_id: str) -> Eval:
-    """The stored eval whose id starts with `eval_id`."""
-    store = open_store(store)
-    found = [head for head in await _heads(store) if eval_id and head.id.startswith(eval_id)]
-    if len(found) != 1:
-        count = "more than one" if found else "no"
-        raise UsageError(f"There is {count} eval {eval_id!r} in {store.place}. Check the id.")
-    return await _with_trials(store, found[0])
-
-
-async def _heads(store: Store) -> list[Eval]:
-    heads = _decode(store, _EVAL, await store.records(_EVALS))
-    return sorted(heads, key=lambda head: head.created, reverse=True)
-
-
-async def _with_trials(store: Store, head: Eval) -> Eval:
-    trials = _decode(store, _TRIAL, await store.records(f"eval {head.id}"))
-    return replace(head, trials=tuple(trials))
-
-
-def _decode(store: Store, kind: TypeAdapter[Any], rows: Iterable[tuple[str, ...]]) -> list[Any]:
-    try:
-        return [kind.validate_json(value) for *_, value in rows]
-    except ValidationError:
-        raise StoreError(f"An eval in {store.place} is damaged. Restore a backup.") from None

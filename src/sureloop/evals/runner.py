@@ -7,18 +7,21 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from sureloop import clock
 from sureloop.agent import Agent
 from sureloop.concurrency import invoke, sync_twin
 from sureloop.errors import RunBusy, UsageError
-from sureloop.evals.results import CaseInfo, Eval, Trial, list_evals, save_eval, save_trial
-from sureloop.evals.suite import Suite, model_name
+from sureloop.evals.results import CaseInfo, Eval, Trial
+from sureloop.evals.storage import latest_eval, save_eval, save_trial
+from sureloop.evals.suite import Suite
 from sureloop.evals.trial import abandon, run_trial
 from sureloop.limits import MAX_ID_CHARS
+from sureloop.models import name_of
 from sureloop.stores import Claim, Query, Store, StoreSpec, open_store
 
 MAX_ERRORS_IN_A_ROW = 10  # Then the rest of a variant's trials wait for the next attempt.
-_RECENT = 20  # How many of a suite's evals are looked at for one to continue.
 
 
 async def evaluate(
@@ -78,7 +81,7 @@ async def evaluate(
             await invoke(on_start, result)
         for variant, agent in suite.variants.items():
             # Under its own name, a server would take up a trial's run and drive it on real data.
-            name = agent_name(suite.name, variant)
+            name = f"eval:{suite.name}:{variant}"[:MAX_ID_CHARS]
             await run_variant(variant, agent.using(name=name, store=store, origin={}))
     finally:
         await claim.release()
@@ -88,15 +91,9 @@ async def evaluate(
 evaluate_sync = sync_twin(evaluate)
 
 
-def agent_name(suite: str, variant: str) -> str:
-    """The agent's name in the runs of that variant's trials."""
-    return f"eval:{suite}:{variant}"[:MAX_ID_CHARS]
-
-
 async def _open(suite: Suite, trials: int, store: Store, fresh: bool) -> tuple[Eval, Claim]:
     fingerprint = suite.fingerprint(trials)
-    recent = [] if fresh else await list_evals(store, suite=suite.name, limit=_RECENT)
-    last = next((found for found in recent if found.fingerprint == fingerprint), None)
+    last = None if fresh else await latest_eval(store, fingerprint)
     if last and not last.complete:
         with suppress(RunBusy):  # It is not interrupted, but still going elsewhere.
             claim = await store.claim(f"eval {last.id}")
@@ -105,8 +102,11 @@ async def _open(suite: Suite, trials: int, store: Store, fresh: bool) -> tuple[E
         id=secrets.token_hex(6),
         suite=suite.name,
         created=clock.now(),
-        variants={name: model_name(agent) for name, agent in suite.variants.items()},
-        cases={case.id: CaseInfo(case.request, case.tags, case.expected) for case in suite.cases},
+        variants={name: name_of(agent.model) for name, agent in suite.variants.items()},
+        cases={
+            c.id: CaseInfo(c.request, c.tags, to_jsonable_python(c.expected, fallback=repr))
+            for c in suite.cases
+        },
         scorers=tuple(suite.scorers),
         trials_per_case=trials,
         fingerprint=fingerprint,

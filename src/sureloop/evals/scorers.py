@@ -1,13 +1,13 @@
 """Scorers: functions of what happened in one trial."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sureloop.checks import grounded
 from sureloop.checks.facts import facts
-from sureloop.evals.cases import Case, Expected, all_calls, matches
+from sureloop.evals.cases import Case, Expected, all_calls
 from sureloop.evals.results import Score
 from sureloop.run import Call, Run
 from sureloop.text import as_text, shorten
@@ -67,7 +67,7 @@ def _calls(attempt: Attempt) -> Iterator[str]:
 
     def fits(pattern: Expected, call: Call, default: str | None) -> bool:
         outcome = pattern.outcome or (None if call.id in waits else default)
-        same = call.tool == pattern.tool and matches(pattern.args, call.args)
+        same = call.tool == pattern.tool and _matches(pattern.args, call.args)
         return same and outcome in (None, call.outcome)
 
     # Each pattern needs a call of its own, and gives one up if another will do for it.
@@ -98,11 +98,31 @@ def _end_state(attempt: Attempt) -> Iterator[str]:
     for name, expected in wanted.items():
         if name not in after and expected is not None:
             yield f"There is no {name}."
-        elif not matches(expected, after.get(name)):
+        elif not _matches(expected, after.get(name)):
             yield f"{name} is {_shown(after.get(name))}; expected {_shown(expected)}."
     for name in {**before, **after}:
         if name not in wanted and before.get(name) != after.get(name):
             yield f"Unasked change: {name} is {_shown(after.get(name))}."
+
+
+def _matches(expected: Any, actual: Any) -> bool:
+    """Equality, except that an object names only the fields that matter.
+
+    `{"$contains": "text"}` looks for text in any case, and a function is asked.
+    """
+    if callable(expected):
+        return bool(expected(actual))
+    if isinstance(expected, dict) and expected.keys() == {"$contains"}:
+        part = str(expected["$contains"]).casefold()
+        return isinstance(actual, str) and part in actual.casefold()
+    if isinstance(expected, dict):
+        return isinstance(actual, dict) and all(
+            name in actual and _matches(value, actual[name]) for name, value in expected.items()
+        )
+    if isinstance(expected, list | tuple):
+        same_size = isinstance(actual, list | tuple) and len(actual) == len(expected)
+        return same_size and all(map(_matches, expected, actual))
+    return bool(expected == actual) and isinstance(expected, bool) == isinstance(actual, bool)
 
 
 def _shown(value: Any) -> str:
@@ -189,7 +209,7 @@ def clarity(attempt: Attempt) -> Score | None:
     ids = [found for found in (*own, *_INTERNAL.findall(answer)) if found not in asked]
     sentences = [part.split() for part in re.split(r"[.!?]\s|\n", answer) if part.strip()]
     long = [" ".join(words) for words in sentences if len(words) > 5]
-    faults: Sequence[tuple[object, str]] = (
+    faults = (
         (_RAW.search(answer), "It shows a raw record."),
         (any(found in answer for found in ids), "It shows an internal id or a tool's name."),
         (any(_runs_on(words) for words in sentences), "A sentence is too long."),

@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from sureloop.errors import UsageError
 from sureloop.evals.cases import Case, load_cases
 from sureloop.evals.judges import from_autoevals
 from sureloop.evals.scorers import Scorer, clarity, task_success
-from sureloop.models import name_of
+from sureloop.models import Fallback, name_of
 from sureloop.text import require_id
+from sureloop.tools import Tool
 
 
 class Suite:
@@ -42,7 +43,7 @@ class Suite:
         *,
         world: Callable[[Path], Any] | None = None,
         state: Callable[[Any], Any] | None = None,
-        scorers: Iterable[Scorer] = (task_success, clarity),
+        scorers: Scorer | Iterable[Scorer] = (task_success, clarity),
         pass_mark: float = 1,
         trials: int = 1,
     ) -> None:
@@ -53,6 +54,7 @@ class Suite:
             agent = {getattr(agent, "name", ""): agent}
         self.variants: dict[str, Agent[Any]] = dict(agent)
         self.cases = load_cases(cases) if isinstance(cases, str | os.PathLike) else list(cases)
+        scorers = scorers if isinstance(scorers, Iterable) else [scorers]
         plain = [from_autoevals(s) if hasattr(s, "eval_async") else s for s in scorers]
         self.scorers = {getattr(s, "__name__", type(s).__name__): s for s in plain}
         if not plain or len(self.scorers) < len(plain) or not all(map(callable, plain)):
@@ -66,10 +68,14 @@ class Suite:
             require_id("A variant's name", variant)
         if not self.cases or not all(isinstance(case, Case) for case in self.cases):
             raise UsageError(f"Suite {self.name} has no cases. Give it at least one Case.")
+        if not 0 <= self.pass_mark <= 1:
+            raise UsageError("pass_mark is a score from 0 to 1, such as 0.8.")
         twice, count = Counter(case.id for case in self.cases).most_common(1)[0]
         if count > 1:
             raise UsageError(f"{count} cases have the id {twice!r}. Give each its own.")
-        tools = {name for agent in self.variants.values() for name in _tool_names(agent)}
+        agents = _with_children(self.variants.values())
+        # With "*" if a toolset has more, which are not known until it is asked.
+        tools = {t.name if isinstance(t, Tool) else "*" for agent in agents for t in agent.tools}
         for case in self.cases:
             if case.changes is not None and not self.state:
                 raise UsageError(f"Case {case.id} has changes, so give the suite state=.")
@@ -82,33 +88,27 @@ class Suite:
     def fingerprint(self, trials: int) -> str:
         """Changes with the cases, the agents' parts, and the files that define their functions."""
         parts: list[Any] = [self.name, trials, self.pass_mark, self.cases, list(self.scorers)]
-        parts += [scorer.__doc__ for scorer in self.scorers.values()]
+        parts += [*self.variants, *(scorer.__doc__ for scorer in self.scorers.values())]
         functions: list[Any] = [self.world, self.state, *self.scorers.values()]
-        for name, agent in self.variants.items():
-            model = agent.model
-            parts += [name, model_name(agent), getattr(model, "_settings", None), agent.limits]
-            parts += [agent.instructions, agent.output, agent.toolbox.record]
-            functions += [getattr(model, "decide", type(model)), agent.instructions, *agent.checks]
+        functions += [case.world for case in self.cases]
+        for agent in _with_children(self.variants.values()):
+            for model in agent.model.models if isinstance(agent.model, Fallback) else [agent.model]:
+                parts += [name_of(model), getattr(model, "_settings", None)]
+                functions.append(getattr(model, "decide", type(model)))
+            parts += [agent.instructions, agent.full_instructions(""), agent.toolbox.record]
+            parts.append(agent.limits)
+            functions += [agent.instructions, *agent.checks]
             functions += [tool.function or tool.execute for tool in agent.toolbox.tools.values()]
-        digest = hashlib.sha256(re.sub(r" at 0x\w+", "", ascii(parts)).encode())
-        for path in sorted({path for function in functions if (path := _file_of(function))}):
-            with contextlib.suppress(OSError):  # Typed at a prompt.
-                digest.update(Path(path).read_bytes())
+        digest, read = hashlib.sha256(re.sub(r" at 0x\w+", "", ascii(parts)).encode()), set()
+        for function in functions:
+            with contextlib.suppress(TypeError, OSError):  # No function, or typed at a prompt.
+                if (path := inspect.getfile(function)) not in read:
+                    read.add(path)
+                    digest.update(Path(path).read_bytes())
         return digest.hexdigest()[:16]
 
 
-def model_name(agent: Agent[Any]) -> str:
-    return name_of(agent.model)
-
-
-def _tool_names(agent: Agent[Any]) -> set[str]:
-    """With "*" if a toolset has more, which are not known until it is asked."""
-    names = {"*" if hasattr(tool, "list_tools") else tool.name for tool in agent.tools}
-    children = [tool.child for tool in agent.toolbox.tools.values() if tool.child]
-    return names.union(*map(_tool_names, children))
-
-
-def _file_of(function: Any) -> str | None:
-    with contextlib.suppress(TypeError, OSError):
-        return inspect.getfile(function)
-    return None
+def _with_children(agents: Iterable[Agent[Any]]) -> Iterator[Agent[Any]]:
+    for agent in agents:
+        yield agent
+        yield from _with_children(tool.child for tool in agent.toolbox.tools.values() if tool.child)
