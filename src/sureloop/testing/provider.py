@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from sureloop.models.hosted import Hosted
 from sureloop.models.planner import as_reply
 from sureloop.models.strings import PROTOCOLS
-from sureloop.testing.provider_wire import WIRES, Turn, history_fault
+from sureloop.testing.provider_wire import WIRES, Turn
 from sureloop.text import dumps
 
 __all__ = ["Raw", "Received", "StandIn", "Turn", "error"]
@@ -94,7 +94,7 @@ class StandIn:
                 return error(401, f"Incorrect API key provided: {sent}", "invalid_api_key")
             if not request.protocol:
                 return error(404, "No such path.")
-            if fault := history_fault(request.body):
+            if fault := _history_fault(request.body):
                 return error(400, fault, "invalid_request_error")
             reply = self.replies.popleft() if self.replies else self._then
         if callable(reply):
@@ -112,6 +112,39 @@ class StandIn:
             sent_part = body[: len(body) // 2] if reply.broken else body
             return Raw(sent_part, delay=reply.delay, broken=reply.broken)
         return Raw(events, content_type="text/event-stream", delay=reply.delay, broken=reply.broken)
+
+
+def _history_fault(body: dict[str, Any]) -> str | None:
+    """Why a provider would refuse a request's history, in any of the three protocols."""
+    used: set[str] = set()
+    unanswered: set[str] = set()
+    for message in body.get("messages") or body.get("input") or ():
+        if not isinstance(message, dict):
+            continue
+        blocks = message["content"] if isinstance(message.get("content"), list) else []
+        parts = [message, *blocks, *(message.get("tool_calls") or ())]
+        results = [
+            part.get("tool_call_id") or part.get("tool_use_id") or part.get("call_id")
+            for part in parts
+            if part.get("role") == "tool"
+            or part.get("type") in ("tool_result", "function_call_output")
+        ]
+        for result in results:
+            if result not in unanswered:
+                return f"The result for {result!r} follows no open call."
+            unanswered.remove(result)
+        if unanswered and "messages" in body and message.get("role") != "tool":
+            break
+        if unanswered and message.get("role") == "user":
+            break
+        for part in parts:
+            if part.get("type") in ("function", "function_call", "tool_use"):
+                call_id = part.get("call_id") or part.get("id")
+                if not call_id or call_id in used:
+                    return f"The call id {call_id!r} is empty or repeated."
+                used.add(call_id)
+                unanswered.add(call_id)
+    return f"The call {min(unanswered)!r} has no result." if unanswered else None
 
 
 class _Server(ThreadingHTTPServer):

@@ -73,12 +73,7 @@ def _chat(turn: Turn, number: int) -> tuple[Json, list[bytes]]:
         deltas.append({"tool_calls": [{"index": index, "function": {"arguments": second}}]})
     usual = "tool_calls" if turn.calls else "stop"
     reason = "content_filter" if turn.refusal else "length" if turn.cut_off else usual
-    usage = {
-        "prompt_tokens": turn.usage.input_tokens,
-        "completion_tokens": turn.usage.output_tokens,
-        "total_tokens": turn.usage.tokens,
-        "prompt_tokens_details": _cache_details(turn.usage),
-    }
+    usage = _openai_usage(turn.usage, "prompt", "completion")
     head = {"id": f"chatcmpl-{number}", "created": 0, "model": "stand-in"}
     chunk = head | {"object": "chat.completion.chunk"}
     last = {"index": 0, "finish_reason": reason}
@@ -91,10 +86,13 @@ def _chat(turn: Turn, number: int) -> tuple[Json, list[bytes]]:
     return head | whole, events + ([] if turn.broken else [b"data: [DONE]\n\n"])
 
 
-def _cache_details(usage: Usage) -> Json:
+def _openai_usage(usage: Usage, given: str, made: str) -> Json:
+    read, written = usage.cache_read_tokens, usage.cache_write_tokens
     return {
-        "cached_tokens": usage.cache_read_tokens,
-        "cache_write_tokens": usage.cache_write_tokens,
+        f"{given}_tokens": usage.input_tokens,
+        f"{made}_tokens": usage.output_tokens,
+        "total_tokens": usage.tokens,
+        f"{given}_tokens_details": {"cached_tokens": read, "cache_write_tokens": written},
     }
 
 
@@ -120,12 +118,7 @@ def _responses(turn: Turn, number: int) -> tuple[Json, list[bytes]]:
         "status": "incomplete" if reason else "completed",
         "incomplete_details": reason and {"reason": reason},
         "output": output,
-        "usage": {
-            "input_tokens": turn.usage.input_tokens,
-            "output_tokens": turn.usage.output_tokens,
-            "total_tokens": turn.usage.tokens,
-            "input_tokens_details": _cache_details(turn.usage),
-        },
+        "usage": _openai_usage(turn.usage, "input", "output"),
     }
     events: list[Json] = [{"type": "response.created", "response": head | {"output": []}}]
     for index, item in enumerate(output):
@@ -195,36 +188,3 @@ WIRES: dict[str, Callable[[Turn, int], tuple[Json, list[bytes]]]] = {
     "responses": _responses,
     "anthropic": _anthropic,
 }
-
-
-def history_fault(body: Json) -> str | None:
-    """Why a provider would refuse a request's history, in any of the three protocols."""
-    used: set[str] = set()
-    unanswered: set[str] = set()
-    for message in body.get("messages") or body.get("input") or ():
-        if not isinstance(message, dict):
-            continue
-        blocks = message["content"] if isinstance(message.get("content"), list) else []
-        parts = [message, *blocks, *(message.get("tool_calls") or ())]
-        results = [
-            part.get("tool_call_id") or part.get("tool_use_id") or part.get("call_id")
-            for part in parts
-            if part.get("role") == "tool"
-            or part.get("type") in ("tool_result", "function_call_output")
-        ]
-        for result in results:
-            if result not in unanswered:
-                return f"The result for {result!r} follows no open call."
-            unanswered.remove(result)
-        if unanswered and "messages" in body and message.get("role") != "tool":
-            break
-        if unanswered and message.get("role") == "user":
-            break
-        for part in parts:
-            if part.get("type") in ("function", "function_call", "tool_use"):
-                call_id = part.get("call_id") or part.get("id")
-                if not call_id or call_id in used:
-                    return f"The call id {call_id!r} is empty or repeated."
-                used.add(call_id)
-                unanswered.add(call_id)
-    return f"The call {min(unanswered)!r} has no result." if unanswered else None

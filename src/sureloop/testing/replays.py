@@ -15,7 +15,7 @@ from typing import Any, NoReturn, cast
 from sureloop import events as ev
 from sureloop.agent import Agent
 from sureloop.children import child_agent
-from sureloop.decisions import check_approver as check_approver
+from sureloop.decisions import check_approver
 from sureloop.driver import Driver
 from sureloop.errors import DecisionError, UsageError
 from sureloop.journal import Journal
