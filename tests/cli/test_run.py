@@ -225,3 +225,9 @@ def test_a_traced_run_stays_traced_in_the_printed_command(sh):
         server.shutdown()
     assert 0 < first < len(bodies)
     assert b"secret" not in b"".join(bodies)
+
+
+@pytest.mark.parametrize("command", ["runs", "report"])
+def test_a_limit_that_no_store_can_count_to_is_refused(sh, command):
+    sh("run", "desk.py", "hi")
+    assert "--limit" in sh.refuses(command, "--limit", 10**24)

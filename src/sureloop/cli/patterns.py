@@ -19,7 +19,7 @@ def report(
     user: Annotated[str | None, Option(metavar="USER", help="Only this user's runs.")] = None,
     since: Annotated[datetime | None, Option(metavar="DATE", help="From this date on.")] = None,
     until: Annotated[datetime | None, Option(metavar="DATE", help="Before this date.")] = None,
-    limit: Annotated[int | None, Option(min=1, help="Only so many of the newest.")] = None,
+    limit: Annotated[int | None, Option(min=1, max=10**9, help="Only the newest so many.")] = None,
     store: StoreOpt = None,
     as_json: JsonOpt = False,
 ) -> None:
