@@ -22,14 +22,14 @@ IDLE_THREAD_SECONDS = 10
 
 def per_process(make: Callable[[], T]) -> Callable[[], T]:
     """A getter for a value that each forked child makes anew."""
-    current = [make()]
+    made = [make()]
 
     def renew() -> None:
-        atexit.register(_never_finalise, current.pop())
-        current.append(make())
+        atexit.register(_never_finalise, made[-1])
+        made.append(make())
 
     os.register_at_fork(after_in_child=renew)
-    return lambda: current[0]
+    return lambda: made[-1]
 
 
 def _never_finalise(inherited: object) -> None:

@@ -162,13 +162,14 @@ class Driver:
         task = asyncio.current_task()
         assert task is not None
         wait = self._watch.add(task.cancel, self.deadline, write=False)
+        cancels = task.cancelling()
         try:
             return await function(argument), None
         except (Exception, SystemExit) as error:
             return None, error
         finally:
             self._watch.remove(wait)
-            if wait.stopped and not task.uncancel():  # Unless the task is being cancelled as well.
+            if wait.stopped and task.uncancel() <= cancels:  # Else somebody cancelled it as well.
                 self.journal.check_claim()
                 raise Interrupted
 

@@ -134,7 +134,7 @@ async def create(agent: "Agent[Any]", journal: Journal, new: Started) -> bool:
     toolbox, text = agent.toolbox, agent.instructions
     if journal.claim and isinstance(text, str) and new.tools is None and not toolbox.toolsets:
         # What the model will be told is known already, so it can share this commit.
-        events += filter(None, [configuration(agent, toolbox, text, state)])
+        events += filter(None, [configuration(agent, toolbox, text, state, elapsed=0)])
     if await journal.append(*events, when=lambda: not state.events):
         return True
     check_same(state.started, new)

@@ -61,7 +61,13 @@ def _describe(self: object) -> str:
     return f"{type(self).__name__}({shown})"
 
 
+def _final(cls: type) -> None:
+    if not cls.__module__.startswith("sureloop."):
+        raise TypeError(f"{cls.__name__} subclasses a final class. Hold one in a field instead.")
+
+
 _SHARED = {
+    "__init_subclass__": classmethod(_final),
     "__setattr__": _refuse,
     "__delattr__": _refuse,
     "__eq__": _equal,

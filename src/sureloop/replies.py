@@ -1,5 +1,6 @@
 """Asking the model for its next reply, and judging an answer."""
 
+import math
 import os
 import time
 from dataclasses import replace
@@ -9,10 +10,10 @@ from sureloop.driver import Driver
 from sureloop.errors import ModelError, UsageError, describe
 from sureloop.events import Answered, Configured, Corrected, Replied
 from sureloop.limits import MAX_CALLS_PER_REPLY, MAX_SHOWN_CHARS, MAX_TEXT_CHARS
-from sureloop.models.base import Reply, Request, ToolCall
+from sureloop.models.base import Reply, Request, ToolCall, Usage
 from sureloop.models.hosted import Hosted
 from sureloop.state import State
-from sureloop.text import as_text, clean, dumps, shorten
+from sureloop.text import as_text, clean, dumps, loads, shorten
 from sureloop.tools.parsing import Invalid, parse_answer
 from sureloop.tools.toolbox import Toolbox
 
@@ -40,7 +41,7 @@ async def ask_model(driver: Driver) -> None:
     if driver.relay:
         driver.relay.written = False
     began = time.monotonic()
-    if isinstance(agent.model, Hosted):
+    if isinstance(agent.model, Hosted) and agent.model.is_plain:
         reply, error = await driver.attend_own(agent.model.reply, request)
     else:
         reply, error = await driver.attend(agent.model.reply, request)
@@ -55,7 +56,7 @@ async def ask_model(driver: Driver) -> None:
 
 
 def configuration(
-    agent: "Agent[Any]", toolbox: Toolbox, text: str, state: State
+    agent: "Agent[Any]", toolbox: Toolbox, text: str, state: State, elapsed: float | None = None
 ) -> Configured | None:
     """What the model is about to be told, as far as that has changed."""
     now = agent.full_instructions(text), toolbox.record, agent.labels
@@ -63,7 +64,7 @@ def configuration(
     if now == told:
         return None
     changes: list[Any] = [None if new == old else new for new, old in zip(now, told, strict=True)]
-    return Configured(instructions=changes[0], tools=changes[1], labels=changes[2])
+    return Configured(instructions=changes[0], tools=changes[1], labels=changes[2], elapsed=elapsed)
 
 
 async def _configure(driver: Driver) -> bool:
@@ -94,19 +95,28 @@ async def _model_failed(driver: Driver, error: BaseException | None) -> None:
 
 
 def _recordable(reply: Any) -> Reply | None:
-    """The reply with the runtime's own call ids and within the limits of size, if well formed."""
+    """The reply as it will read back from the store, if it is well formed."""
     try:
-        if reply.native is not None:
-            dumps(reply.native)
-        return _bounded(reply) if reply.usage.tokens >= 0 else None
-    except (AttributeError, TypeError, ValueError):
+        return _bounded(reply)
+    except (AttributeError, TypeError, ValueError, ArithmeticError, RecursionError):
         return None
 
 
-def _bounded(reply: Reply) -> Reply:
+def _bounded(reply: Reply) -> Reply | None:
+    """With the runtime's own call ids, plain values, and within the limits of size."""
+    given = reply.usage
+    usage = Usage(
+        int(given.input_tokens),
+        int(given.output_tokens),
+        None if given.cost_usd is None else float(given.cost_usd),
+        int(given.cache_read_tokens),
+        int(given.cache_write_tokens),
+    )
+    if usage.tokens < 0 or not math.isfinite(usage.cost_usd or 0):
+        return None
     if len(reply.calls) > MAX_CALLS_PER_REPLY or len(reply.text) > MAX_TEXT_CHARS:
-        problem = f"Send at most {MAX_CALLS_PER_REPLY} calls and {MAX_TEXT_CHARS:,} characters."
-        reply = Reply(usage=reply.usage, model=reply.model, problem=problem)
+        too_much = f"Send at most {MAX_CALLS_PER_REPLY} calls and {MAX_TEXT_CHARS:,} characters."
+        reply = Reply(model=reply.model, problem=too_much)
     calls = tuple(
         ToolCall(
             clean(call.tool[:200]),
@@ -116,7 +126,9 @@ def _bounded(reply: Reply) -> Reply:
         )
         for call in (() if reply.refusal else reply.calls)
     )
-    about = reply.usage, reply.model, reply.native, reply.problem, reply.refusal
+    native = None if reply.native is None else loads(dumps(reply.native))
+    problem = reply.problem and clean(reply.problem)
+    about = usage, clean(reply.model), native, problem, bool(reply.refusal)
     return Reply(clean(reply.text), calls, *about)
 
 

@@ -12,10 +12,11 @@ import pickle
 import stat
 import subprocess
 import sys
+from decimal import Decimal
 
 import pytest
 from core.kit import Shop, eventually, told
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from sureloop import (
     Agent,
@@ -29,7 +30,7 @@ from sureloop import (
     tool,
 )
 from sureloop.events import Started
-from sureloop.models import Planner
+from sureloop.models import Planner, Reply, Usage
 from sureloop.testing import Scripted, ScriptError, call
 
 LOOK, A = call("look", order="A"), call("refund", order="A")
@@ -233,3 +234,33 @@ async def test_a_runs_values_are_frozen_and_can_be_copied_and_pickled():
         assert dataclasses.replace(value, **{name: "x"}) != value == dataclasses.replace(value)
         assert f"{name}={getattr(value, name)!r}" in repr(value)
     assert pickle.loads(pickle.dumps(run)) == copy.deepcopy(run) == run
+
+
+class Block(BaseModel):
+    source: str = Field(alias="from")
+    signature: str | None = None
+
+
+@pytest.mark.parametrize(
+    ("odd", "status"),
+    [
+        ({"usage": Usage(1, 1, Decimal("0.1"))}, "done"),
+        ({"native": [Block(**{"from": "x"})]}, "done"),
+        ({"usage": Usage(1, 1, None, None)}, "failed"),
+        ({"usage": Usage(1, 1, float("nan"))}, "failed"),
+        ({"model": object()}, "failed"),
+        ({"native": 10**5000}, "failed"),
+    ],
+    ids=lambda value: str(*value) if isinstance(value, dict) else value,
+)
+async def test_an_odd_reply_is_refused_or_reads_back_as_it_was_used(odd, status):
+    agent = Agent("a", model=Scripted(Reply("end", **odd)))
+    run = await agent.run("go")
+    assert (run.status, await agent.get(run.id)) == (status, run)
+
+
+def test_a_value_class_is_final():
+    with pytest.raises(TypeError, match="final class"):
+
+        class Mine(Usage):
+            pass

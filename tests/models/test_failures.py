@@ -1,6 +1,7 @@
 """Retries, timeouts and error lines, on synthetic failures."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import socket
@@ -10,6 +11,7 @@ from email.utils import formatdate
 import pytest
 from models.support import PROTOCOLS, Listener, ask, play, sse
 
+from sureloop import Agent, Limits
 from sureloop.models import (
     ChatCompletions,
     Fallback,
@@ -239,3 +241,34 @@ async def test_fallback_hides_no_mistake_and_names_every_failure():
         with pytest.raises(ModelError, match=r"HTTP 500.*HTTP 529") as raised:
             await model.reply(ask())
     assert raised.value.reason == "model_unavailable"
+
+
+async def test_a_key_function_that_ignores_its_cancellation_holds_up_no_deadline():
+    release = asyncio.Event()
+
+    async def key():
+        with contextlib.suppress(asyncio.CancelledError):
+            await release.wait()
+        await release.wait()
+        return "key"
+
+    with StandIn("Hi") as provider:
+        agent = Agent("a", model=provider.model(api_key=key), limits=Limits(seconds=0.1))
+        assert (await agent.run("go")).reason == "seconds"
+        release.set()
+
+
+async def test_a_whole_reply_is_kept_though_its_stream_stays_open(monkeypatch):
+    monkeypatch.setattr(transport, "LINGER_SECONDS", 1)
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"]}")
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n")
+        writer.writelines(sse({"choices": [{"delta": {"content": "Hi"}}]}, "[DONE]").body)
+        await reader.read()
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+        model = ChatCompletions("m", url, timeout=Timeout(read=0.5), retries=0)
+        assert (await model.reply(ask(tools=[]))).text == "Hi"

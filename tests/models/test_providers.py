@@ -193,7 +193,8 @@ async def test_requests_do_not_queue_for_a_connection():
 
 def test_a_model_loads_little_survives_a_fork_and_needs_no_closing(provider):
     script = """
-import asyncio, os, sys
+import asyncio, os, sys, warnings
+warnings.filterwarnings("ignore", ".*multi-threaded")  # Python's own, on any fork.
 from sureloop.concurrency import run_sync
 from sureloop.models import Request, UserMessage, from_string
 model, request = from_string("ollama:small"), Request(messages=[UserMessage("Hi")])
@@ -211,17 +212,17 @@ assert not model.priced and "genai_prices" not in sys.modules
     assert (done.returncode, done.stderr, len(provider.requests)) == (0, "", 5)
 
 
-def test_requests_queue_rather_than_use_up_the_open_files():
+def test_requests_queue_rather_than_use_up_the_open_files_and_queueing_is_no_silence():
     script = """
 import asyncio, resource, sys
-from sureloop.models import ChatCompletions, Request, UserMessage
-resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-model, request = ChatCompletions("m", sys.argv[1], retries=0), Request(messages=[UserMessage("Hi")])
+from sureloop.models import ChatCompletions, Request, Timeout, UserMessage
+resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+model = ChatCompletions("m", sys.argv[1], retries=0, timeout=Timeout(read=3))
 async def main():
-    await asyncio.gather(*(model.reply(request) for _ in range(200)))
+    await asyncio.gather(*(model.reply(Request(messages=[UserMessage("Hi")])) for _ in range(200)))
 asyncio.run(main())
 """
-    with StandIn(then="Hi") as provider:
+    with StandIn(then=Turn("Hi", delay=0.4)) as provider:
         subprocess.run([sys.executable, "-c", script, provider.url], check=True)
     assert len(provider.requests) == 200
 

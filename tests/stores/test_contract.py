@@ -178,3 +178,9 @@ asyncio.run(add(db, "r", 3, "parent again", claim=claim))"""
     with python(code, store) as process:
         assert process.communicate() == ("", "")
     assert await db.read("r") == ["parent", "child", "parent again"]
+
+
+async def test_a_huge_limit_or_offset_is_no_error(db):
+    await add(db, "r", 1, "a")
+    assert len(await db.find(Query(limit=10**24))) == 1
+    assert await db.find(Query(offset=10**24)) == []

@@ -48,11 +48,16 @@ class _Joined(aiohttp.Payload):
 
     _value: Body
 
+    def __init__(self, body: Body, sending: Callable[[], None]) -> None:
+        super().__init__(body)
+        self._sending = sending
+
     @property
     def size(self) -> int:
         return self._value.size()
 
     async def write(self, writer: AbstractStreamWriter) -> None:
+        self._sending()
         await writer.write(self._value.joined())
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
@@ -75,15 +80,17 @@ class Endpoint:
             if proxy and not proxy_bypass(f"{base.host}:{base.port}"):
                 self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}")
         self._timeout = timeout
-        self._to_connect = aiohttp.ClientTimeout(sock_connect=timeout.connect)
+        self._to_connect = aiohttp.ClientTimeout(
+            connect=timeout.total, sock_connect=timeout.connect
+        )
 
     async def post(self, headers: dict[str, str], body: Body, reader: ReplyReader) -> None:
         """Give the response to `reader`, or raise a Fault."""
         session = await _session.get()
         now, silence = asyncio.get_running_loop().time, self._timeout.read
         end = now() + self._timeout.total
-        # One timer serves `read` and `total`, where aiohttp would set three for each request.
-        patience = asyncio.timeout_at(min(now() + silence, end))
+        # Once there is a connection, one timer serves `read` and `total`. aiohttp would set three.
+        patience = asyncio.timeout(None)
 
         def wait_on() -> None:
             if not patience.expired():
@@ -94,7 +101,7 @@ class Endpoint:
                 patience,
                 session.post(
                     self.url,
-                    data=_Joined(body),
+                    data=_Joined(body, wait_on),
                     headers=headers,
                     proxy=self._proxy,
                     timeout=self._to_connect,
@@ -102,14 +109,19 @@ class Endpoint:
                 ) as response,
             ):
                 await _read(response, reader, wait_on)
+                if not response.content.is_eof():
+                    patience.reschedule(None)
+                    with contextlib.suppress(Exception):  # The reply is whole, whatever happens.
+                        async with asyncio.timeout(LINGER_SECONDS):
+                            await response.content.wait_eof()
         except Fault:
             raise
         except Exception as error:
-            if fault := self._network_fault(error, silent=patience.when() != end):
+            if fault := self._network_fault(error, too_late=(patience.when() or now()) >= end):
                 raise fault from None
             raise
 
-    def _network_fault(self, error: Exception, silent: bool) -> Fault | None:
+    def _network_fault(self, error: Exception, too_late: bool) -> Fault | None:
         """Describe an error in our own words, since aiohttp's quote addresses and headers."""
         via = " through the proxy" if self._proxy else ""
         match error:
@@ -121,12 +133,12 @@ class Endpoint:
                 return Fault("unreachable", f"no such host{via}")
             case aiohttp.ClientConnectorError():
                 return Fault("unreachable", os.strerror(error.errno or 0).lower() + via)
+            case TimeoutError() if too_late:
+                return Fault("temporary", f"no whole reply in {self._timeout.total:g} s")
             case aiohttp.ConnectionTimeoutError():
                 return Fault("unreachable", f"no connection{via} in {self._timeout.connect:g} s")
-            case TimeoutError() if silent:
-                return Fault("temporary", f"silent for {self._timeout.read:g} s")
             case TimeoutError():
-                return Fault("temporary", f"no whole reply in {self._timeout.total:g} s")
+                return Fault("temporary", f"silent for {self._timeout.read:g} s")
             case aiohttp.ClientError() | aiohttp.http.HttpProcessingError() | OSError():
                 return Fault("temporary", f"the connection broke{via}")
         return None
@@ -157,10 +169,6 @@ async def _read(
         raise Fault("temporary", "the reply was cut off or was not JSON") from None
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError):
         raise Fault("address", "JSON of another shape") from None
-    if not content.is_eof():
-        with contextlib.suppress(Exception):  # The reply is complete, whatever happens now.
-            async with asyncio.timeout(LINGER_SECONDS):
-                await content.wait_eof()
 
 
 class _Events:

@@ -13,6 +13,8 @@ from sureloop.frozen import frozen
 from sureloop.models.base import Usage
 from sureloop.text import dumps, is_id
 
+_MANY = 2**61  # A limit and an offset of this size still fit SQL's integers together.
+
 
 @frozen
 class Summary:
@@ -85,8 +87,8 @@ class Query:
         given = {test: value for test, value in tests.items() if value is not None}
         clauses = [f"{test} {placeholder(n)}" for n, test in enumerate(given, 1)]
         clauses += ["pending > 0"] * self.pending + ["parent IS NULL"] * self.top_level
-        limit = 2**62 if self.limit is None else self.limit
-        page = f"LIMIT {limit:d} OFFSET {self.offset:d}"
+        limit = _MANY if self.limit is None else min(self.limit, _MANY)
+        page = f"LIMIT {limit:d} OFFSET {min(self.offset, _MANY):d}"
         # With "+ 0" a planner sorts the few matches of these, and does not scan in order for them.
         order = "n" if self.due is None and self.prefix is None else "n + 0"
         where = " AND ".join(clauses) or "TRUE"

@@ -18,7 +18,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from sureloop.errors import SureloopError, UsageError
-from sureloop.events import Attempted, Cancelled, Configured, Event, Started
+from sureloop.events import Attempted, Cancelled, Event, Started
 from sureloop.observers import Observer
 from sureloop.state import State
 from sureloop.tracing.attributes import for_otlp
@@ -84,8 +84,7 @@ class Tracer(Observer):
             for earlier in state.events[: event.seq - 1]:
                 run.walk.feed(earlier)
         self._export(run, event, state)
-        # Only a driver records these. The first Configured is untimed if it comes with Started.
-        if event.elapsed is not None or isinstance(event, Configured):
+        if event.elapsed is not None:
             walk = run.walk
             # A driver has a task of its own, so this needs no undoing. Its tools inherit it.
             span_id = (
