@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sureloop.concurrency import invoke
@@ -37,6 +37,7 @@ class Driver:
         leaving: asyncio.Future[None],
         parent: "Driver | None",
         others: tuple[list[State], list[State]],
+        seconds: float,
     ) -> None:
         self.agent, self.journal, self.state = agent, journal, journal.state
         self.leaving = leaving  # Done once the caller has stopped waiting for the run.
@@ -51,15 +52,11 @@ class Driver:
         leaving.add_done_callback(self._watch.ring)
         self._descendants: dict[str, Journal] = {}
         self._zero = time.monotonic() - self.state.seconds
+        self.deadline = self._zero + seconds
 
     def close(self) -> None:
         self.leaving.remove_done_callback(self._watch.ring)
         self._watch.close()
-
-    @cached_property
-    def deadline(self) -> float:
-        """Only `Resumed` changes the limits, and that comes before all else that a driver does."""
-        return self._zero + self.state.limits.seconds
 
     @property
     def out_of_time(self) -> bool:

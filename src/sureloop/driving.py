@@ -108,7 +108,8 @@ async def _drive_once(
             return await cancel_tree(journal, by="parent")
         journal.usurped = False  # Whoever resumed the run before this claim is no rival.
         others = await other_runs(journal.store, state.started)
-        with closing(Driver(agent, journal, leaving, parent, others)) as driver:
+        seconds = limits.get("seconds", state.limits.seconds)
+        with closing(Driver(agent, journal, leaving, parent, others, seconds)) as driver:
             if not created:
                 await driver.record(Resumed(limits=limits))
             with suppress(Interrupted):

@@ -1,7 +1,6 @@
 """No test can cut the power, so these watch what SQLite's log holds each time it is synced."""
 
 import errno
-import os
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -10,6 +9,7 @@ import pytest
 from proof.shop import charge, plan
 
 from sureloop import StoreError
+from sureloop.stores import sqlite
 from sureloop.testing import Scripted, call
 
 CHARGE = call("charge", cents=5)
@@ -23,7 +23,7 @@ def store(tmp_path):
 @pytest.fixture
 def unsynced(store, monkeypatch):
     """Counts the events that have been committed since the last sync began."""
-    synced, fsync = [0], os.fsync
+    synced, fsync = [0], sqlite.sync_file
 
     def committed():
         with closing(sqlite3.connect(store)) as db:
@@ -34,7 +34,7 @@ def unsynced(store, monkeypatch):
         fsync(file)
         synced.append(count)
 
-    monkeypatch.setattr(os, "fsync", watched)
+    monkeypatch.setattr(sqlite, "sync_file", watched)
     return lambda: committed() - synced[-1]
 
 
@@ -65,7 +65,7 @@ async def test_an_intent_that_cannot_be_synced_starts_no_write(agent, ledger, mo
     def failing(file):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(os, "fsync", failing)
+    monkeypatch.setattr(sqlite, "sync_file", failing)
     with pytest.raises(StoreError, match="the disk failed"):
         await agent.using(tools=[replace(charge, approval=False)]).run(plan(CHARGE))
     assert ledger.read() == []

@@ -31,6 +31,7 @@ T = TypeVar("T")
 DEFAULT_PATH = ".sureloop/runs.db"
 MEMORY = ":memory:"
 LOCKED_SECONDS = 10
+sync_file = getattr(os, "fdatasync", os.fsync)  # macOS has only the slower one.
 _APPLICATION_ID = int.from_bytes(b"Sure")
 
 # An event's id is its run's number and then its position, so events need no index.
@@ -241,7 +242,7 @@ class SQLiteStore(Store):
                 log = FileIO(self.place + "-wal") if self._db else None
             if log:
                 with log:
-                    os.fsync(log)  # SQLite itself syncs whatever it moves out of the log.
+                    sync_file(log)  # SQLite itself syncs whatever it moves out of the log.
             return None if os.path.samestat(self._file, os.stat(self.place)) else _REMOVED
         except FileNotFoundError:
             return _REMOVED

@@ -87,9 +87,7 @@ class _Rehearsal(Journal):
 
 
 class _Alone(Driver):
-    """Free of what depends on timing and not on code: the deadline, and other runs' writes."""
-
-    deadline = math.inf
+    """Blind to other runs' writes, which depend on timing and not on code."""
 
     async def kin(self) -> list[State]:
         return []
@@ -161,7 +159,8 @@ class _Replayer:
             roots = [run for run in self.recording.runs.values() if not run.started.parent]
             earlier = [] if started.parent else [r for r in roots if r.started is not started]
             never = asyncio.get_running_loop().create_future()
-            driver = self.drivers[run_id] = _Alone(agent, journal, never, None, (earlier, []))
+            driver = _Alone(agent, journal, never, None, (earlier, []), seconds=math.inf)
+            self.drivers[run_id] = driver
             driver.toolbox = await agent.toolbox.for_run(State([started]))
         return self.drivers[run_id]
 
