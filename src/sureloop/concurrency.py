@@ -10,7 +10,6 @@ import queue
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -205,24 +204,23 @@ def sync_twin(verb: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 
 
 class PerLoop(Generic[T]):
-    """One resource for each event loop, opened on first use and closed when the loop ends."""
+    """One resource for each event loop, made on first use and closed when the loop ends."""
 
-    def __init__(self, opener: Callable[[], AbstractAsyncContextManager[T]]) -> None:
-        self._opener = opener
-        self._held: Callable[[], dict[object, tuple[asyncio.Future[T], object]]] = per_process(dict)
+    def __init__(self, make: Callable[[], T], close: Callable[[T], Awaitable[None]]) -> None:
+        self._make, self._close = make, close
+        self._held: Callable[[], dict[object, tuple[T, object]]] = per_process(dict)
 
-    def get(self) -> Awaitable[T]:
+    async def get(self) -> T:
         loop, held = asyncio.get_running_loop(), self._held()
         if loop not in held:
             # asyncio closes unfinished generators at shutdown, which spares users a close().
-            holder = self._hold(loop)
-            held[loop] = asyncio.ensure_future(anext(holder)), holder
-        opening, _ = held[loop]
-        return opening if opening.done() else asyncio.shield(opening)
+            holder = self._hold(loop, self._make())
+            held[loop] = await anext(holder), holder
+        return held[loop][0]
 
-    async def _hold(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[T, None]:
+    async def _hold(self, loop: object, resource: T) -> AsyncGenerator[T, None]:
         try:
-            async with self._opener() as resource:
-                yield resource
+            yield resource
         finally:
             self._held().pop(loop, None)
+            await self._close(resource)

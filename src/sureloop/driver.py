@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sureloop.concurrency import invoke
@@ -16,7 +15,7 @@ from sureloop.history import History
 from sureloop.journal import Journal
 from sureloop.observers import TextRelay
 from sureloop.state import State
-from sureloop.watch import Watch
+from sureloop.watch import Stopped, Wait, Watch
 
 if TYPE_CHECKING:
     from sureloop.agent import Agent
@@ -48,7 +47,7 @@ class Driver:
         self.history = History(self.earlier, self.state)
         listeners = [o for o in journal.observers if o.wants_text and parent is None]
         self.relay = TextRelay(listeners, self.state) if listeners else None
-        self._watch = Watch(self._look_up, self._must_stop)
+        self._watch = Watch(self._must_stop, self._look_up)
         leaving.add_done_callback(self._watch.ring)
         self._descendants: dict[str, Journal] = {}
         self._zero = time.monotonic() - self.state.seconds
@@ -126,8 +125,8 @@ class Driver:
             except BaseException as error:  # SystemExit too: whatever a tool does ends as a status.
                 return None, error
             finally:
-                if woken:
-                    _wake(woken)
+                if woken and not woken.done():
+                    woken.set_result(None)
 
         # In a task of its own, so that it can be left behind if it ignores being cancelled.
         task = loop.create_task(ending())
@@ -137,11 +136,8 @@ class Driver:
                 if not late:
                     self.check_interrupted()
                 woken = loop.create_future()
-                wait = self._watch.add(partial(_wake, woken), until, write=bool(late))
-                try:
+                with suppress(Stopped), Wait(self._watch, until, interruptible=not late):
                     await woken
-                finally:
-                    self._watch.remove(wait)
             if task.done():
                 return task.result()
         finally:
@@ -156,19 +152,14 @@ class Driver:
         if self.journal.staged:
             await self.record()
         self.check_interrupted()
-        task = asyncio.current_task()
-        assert task is not None
-        wait = self._watch.add(task.cancel, self.deadline, write=False)
-        cancels = task.cancelling()
         try:
-            return await function(argument), None
+            with Wait(self._watch, self.deadline, interruptible=True):
+                return await function(argument), None
+        except Stopped:
+            self.journal.check_claim()
+            raise Interrupted from None
         except (Exception, SystemExit) as error:
             return None, error
-        finally:
-            self._watch.remove(wait)
-            if wait.stopped and task.uncancel() <= cancels:  # Else somebody cancelled it as well.
-                self.journal.check_claim()
-                raise Interrupted
 
     async def _look_up(self) -> None:
         with suppress(StoreError):  # The next append will say so, if the store is still away then.
@@ -189,11 +180,6 @@ class Driver:
         if not journal.state.ended or journal.state.pending:
             await journal.refresh()
         return journal.state
-
-
-def _wake(woken: "asyncio.Future[None]") -> None:
-    if not woken.done():
-        woken.set_result(None)
 
 
 def _hand_on(task: "asyncio.Task[Ending]", late: Callable[[Any], object]) -> None:

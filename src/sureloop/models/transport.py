@@ -6,8 +6,10 @@ Only a model's first request imports this, because aiohttp is slow to load.
 import asyncio
 import contextlib
 import json
+import math
 import os
 import resource
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 from urllib.request import getproxies, proxy_bypass
@@ -21,6 +23,7 @@ from sureloop.models.faults import Fault, from_response
 from sureloop.models.providers import is_loopback
 from sureloop.models.wire import Body, ReplyReader
 from sureloop.text import loads
+from sureloop.watch import Stopped, Wait, Watch
 
 if TYPE_CHECKING:
     from sureloop.models.hosted import Timeout
@@ -30,17 +33,25 @@ MAX_RESPONSE_BYTES = 128 * 2**20
 LINGER_SECONDS = 0.25
 
 
-def _open_session() -> aiohttp.ClientSession:
-    # Requests queue only when the process would otherwise run out of files, which the store and
-    # the tools need too. Every model shares this session, so it keeps no cookies.
-    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=max(files * 3 // 4, 0), keepalive_timeout=60),
-        cookie_jar=aiohttp.DummyCookieJar(),
-    )
+class _Client:
+    """What the requests of one event loop share, whatever their model. So it keeps no cookies."""
+
+    def __init__(self) -> None:
+        # Requests queue only when the process would otherwise run out of files, which the store
+        # and the tools need too.
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=max(files * 3 // 4, 0), keepalive_timeout=60),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self.watch = Watch()  # For `read` and `total`. aiohttp would set three timers a request.
+
+    async def close(self) -> None:
+        self.watch.close()
+        await self.session.close()
 
 
-_session = PerLoop(_open_session)
+_client = PerLoop(_Client, _Client.close)
 
 
 class _Joined(aiohttp.Payload):
@@ -80,48 +91,41 @@ class Endpoint:
             if proxy and not proxy_bypass(f"{base.host}:{base.port}"):
                 self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}")
         self._timeout = timeout
-        self._to_connect = aiohttp.ClientTimeout(
-            connect=timeout.total, sock_connect=timeout.connect
-        )
+        self._to_connect = aiohttp.ClientTimeout(sock_connect=timeout.connect)
 
     async def post(self, headers: dict[str, str], body: Body, reader: ReplyReader) -> None:
         """Give the response to `reader`, or raise a Fault."""
-        session = await _session.get()
-        now, silence = asyncio.get_running_loop().time, self._timeout.read
-        end = now() + self._timeout.total
-        # Once there is a connection, one timer serves `read` and `total`. aiohttp would set three.
-        patience = asyncio.timeout(None)
+        client = await _client.get()
+        end = time.monotonic() + self._timeout.total
+        wait = Wait(client.watch, end)
 
         def wait_on() -> None:
-            if not patience.expired():
-                patience.reschedule(min(now() + silence, end))
+            wait.move(min(time.monotonic() + self._timeout.read, end))
 
         try:
-            async with (
-                patience,
-                session.post(
+            with wait:
+                async with client.session.post(
                     self.url,
-                    data=_Joined(body, wait_on),
+                    data=_Joined(body, wait_on),  # Waiting for a connection is no silence.
                     headers=headers,
                     proxy=self._proxy,
                     timeout=self._to_connect,
                     allow_redirects=False,
-                ) as response,
-            ):
-                await _read(response, reader, wait_on)
-                if not response.content.is_eof():
-                    patience.reschedule(None)
-                    with contextlib.suppress(Exception):  # The reply is whole, whatever happens.
-                        async with asyncio.timeout(LINGER_SECONDS):
-                            await response.content.wait_eof()
-        except Fault:
-            raise
+                ) as response:
+                    await _read(response, reader, wait_on)
+                    if not response.content.is_eof():
+                        wait.move(math.inf)
+                        await _linger(response)
+        except Stopped:
+            if wait.until < end:
+                raise Fault("temporary", f"silent for {self._timeout.read:g} s") from None
+            raise Fault("temporary", f"no whole reply in {self._timeout.total:g} s") from None
         except Exception as error:
-            if fault := self._network_fault(error, too_late=(patience.when() or now()) >= end):
+            if fault := self._network_fault(error):
                 raise fault from None
             raise
 
-    def _network_fault(self, error: Exception, too_late: bool) -> Fault | None:
+    def _network_fault(self, error: Exception) -> Fault | None:
         """Describe an error in our own words, since aiohttp's quote addresses and headers."""
         via = " through the proxy" if self._proxy else ""
         match error:
@@ -133,12 +137,8 @@ class Endpoint:
                 return Fault("unreachable", f"no such host{via}")
             case aiohttp.ClientConnectorError():
                 return Fault("unreachable", os.strerror(error.errno or 0).lower() + via)
-            case TimeoutError() if too_late:
-                return Fault("temporary", f"no whole reply in {self._timeout.total:g} s")
             case aiohttp.ConnectionTimeoutError():
                 return Fault("unreachable", f"no connection{via} in {self._timeout.connect:g} s")
-            case TimeoutError():
-                return Fault("temporary", f"silent for {self._timeout.read:g} s")
             case aiohttp.ClientError() | aiohttp.http.HttpProcessingError() | OSError():
                 return Fault("temporary", f"the connection broke{via}")
         return None
@@ -169,6 +169,12 @@ async def _read(
         raise Fault("temporary", "the reply was cut off or was not JSON") from None
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError):
         raise Fault("address", "JSON of another shape") from None
+
+
+async def _linger(response: aiohttp.ClientResponse) -> None:
+    with contextlib.suppress(Exception):  # The reply is whole, whatever happens now.
+        async with asyncio.timeout(LINGER_SECONDS):
+            await response.content.wait_eof()
 
 
 class _Events:
