@@ -27,6 +27,8 @@ def parse(text: str) -> Any:
         data = _DECODER.decode(text)
     except RecursionError:
         raise Invalid(too_deep) from None
+    except ArithmeticError:  # An exponent too long even for a Decimal.
+        raise Invalid("A number is too close to zero. Give 0 if you mean that.") from None
     except ValueError as error:
         raise Invalid(f"That is not valid JSON ({error}). Send it again, whole.") from None
     if text.count("{") + text.count("[") > MAX_NESTING and _depth(data) > MAX_NESTING:
@@ -58,7 +60,7 @@ def _number(text: str) -> float | int:
     number = float(text)
     if not math.isfinite(number):
         raise ValueError(f"{shorten(text, 20)} is not a finite number")
-    if len(text) > 15 and Decimal(text) != Decimal(repr(number)):
+    if Decimal(text) != Decimal(repr(number)):
         return Rounded(number)
     whole = abs(number) < 2**53 and number.is_integer()
     return int(number) if whole else number
