@@ -1,7 +1,7 @@
 """Frozen dataclasses for the values that every step makes.
 
 `dataclass(frozen=True)` compiles six methods for each class, and sets each field through a call.
-These share all their methods but one, and take half the time to define and to make.
+These share all their methods but one, and are quicker to define and to make.
 """
 
 from dataclasses import MISSING, FrozenInstanceError, dataclass, fields

@@ -44,8 +44,9 @@ class Exchange:
             text = shorten(result.text, cap) if cap else f"[{result.outcome}; since left out]"
             return replace(result, text=min(result.text, text, key=len))
 
-        results = tuple(map(cut, self.results))
-        return self if results == self.results else Exchange((self.messages[0], Results(results)))
+        whole = self.results
+        results = tuple(map(cut, whole))
+        return self if results == whole else Exchange((self.messages[0], Results(results)))
 
 
 class History:

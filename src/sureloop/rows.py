@@ -30,7 +30,7 @@ def encode(event: ev.Event) -> str:
 
 @cache
 def _serializer(name: str) -> SchemaSerializer:
-    """A TypeAdapter would do the same, but takes fifty times as long to make."""
+    """A TypeAdapter would do the same, but is slow to make, and a first run would wait for it."""
     return SchemaSerializer(_schema(STORED[name]))
 
 

@@ -3,12 +3,13 @@
 import contextlib
 import json
 import re
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from sureloop.errors import UsageError
+from sureloop.frozen import values_of
 from sureloop.limits import MAX_ID_CHARS, MAX_SHOWN_CHARS
 
 _NOT_PLAIN = re.compile(r"[^\n\t -~]")
@@ -43,7 +44,7 @@ def loads(data: str | bytes) -> Any:
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+        return values_of(value)
     return to_jsonable_python(value)
 
 

@@ -13,6 +13,7 @@ from sureloop import clock
 from sureloop.cli.options import Exit
 from sureloop.cli.output import one_line, say, say_wrapped
 from sureloop.events import Pending
+from sureloop.frozen import values_of
 from sureloop.run import Run
 from sureloop.stores import Store, Summary, open_store
 from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
@@ -95,7 +96,7 @@ def status_of(run: Run[Any] | Summary) -> tuple[str, str]:
 def run_json(run: Run[Any]) -> dict[str, Any]:
     """The run under the names that it has in Python."""
     data = {name: value for name, value in vars(run).items() if name != "earlier"}
-    events = [event.to_dict() for event in run.events]
+    events = [{"type": event.type, **values_of(event)} for event in run.events]
     return data | {"events": events, "children": [run_json(child) for child in run.children]}
 
 

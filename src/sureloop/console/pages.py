@@ -17,8 +17,8 @@ from sureloop.console.service import Served, Service, digest
 from sureloop.console.timeline import timeline
 from sureloop.errors import DecisionError, UsageError
 from sureloop.events import Decision, Status
-from sureloop.rows import decode
 from sureloop.stores import Query, Summary
+from sureloop.text import loads
 
 PAGE = 25
 DAY = 86_400
@@ -94,7 +94,7 @@ async def _waiting(service: Service, run: Summary) -> Waiting:
     children: dict[str, str] = {}
     if len(text) >= 200:  # A summary holds only the start of the request.
         for row in (await service.store.read(run.id))[:1]:
-            text = decode(row, run.id, 1).to_dict()["text"]
+            text = loads(row)["text"]
     for child_id in {item.run_id for item in run.pending} - {run.id}:
         children |= {c.id: c.agent for c in await service.store.find(Query(prefix=child_id))}
     return Waiting(run, run, text, children)

@@ -271,7 +271,8 @@ class Hosted(RequestWriter):
         if cost := self._pricer():
             usage = replace(usage, cost_usd=cost(usage))
         for other in more:
-            usage += self._bill(other) if other.tokens else Usage()
+            if other.tokens:
+                usage += self._bill(other)
         return usage
 
     # Errors.

@@ -3,13 +3,12 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, SchemaValidator, core_schema
 
 from sureloop.errors import UsageError
 from sureloop.text import dumps, shorten
@@ -17,6 +16,7 @@ from sureloop.tools.parsing import Invalid, Rounded
 from sureloop.tools.records import common, pin, record_of
 
 _MAX_PROBLEMS = 8
+_AS_DATETIME = SchemaValidator(core_schema.datetime_schema())
 
 Problem = tuple[Sequence[object], str]  # Where, and what is wrong there.
 
@@ -173,7 +173,7 @@ def _read_as_unix_time(given: Any, record: Any) -> bool:
     if not (isinstance(given, str) and re.fullmatch(r"[-+]?[\d.]+", given) and given != record):
         return False
     try:
-        return str(record).startswith(str(TypeAdapter(datetime).validate_python(given).date()))
+        return str(record).startswith(str(_AS_DATETIME.validate_python(given).date()))
     except ValidationError:
         return False
 
