@@ -16,6 +16,7 @@ from sureloop.errors import (
     UsageError,
 )
 from sureloop.events import Pending
+from sureloop.files import File
 from sureloop.limits import Limits
 from sureloop.run import Call, Run
 from sureloop.tools import Context, Tool, ask_person, tool
@@ -26,6 +27,7 @@ __all__ = [
     "Context",
     "DecisionError",
     "Denied",
+    "File",
     "Handoff",
     "InDoubt",
     "Limits",

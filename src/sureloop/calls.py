@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from sureloop import events as ev
 from sureloop.events import Effect, Outcome, Pending, Wait
-from sureloop.models.base import ToolCall
+from sureloop.messages import ToolCall
 from sureloop.run import Call
 
 IN_DOUBT = "It was interrupted, and may or may not have taken effect."

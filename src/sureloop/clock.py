@@ -1,5 +1,6 @@
-"""The time that events, expiry and retry windows go by."""
+"""The time that events and expiry go by, and the wait between retries."""
 
+import random
 import time
 
 offset = 0.0  # Moved by `sureloop.testing.Clock`.
@@ -7,3 +8,8 @@ offset = 0.0  # Moved by `sureloop.testing.Clock`.
 
 def now() -> float:
     return time.time() + offset
+
+
+def backoff(failures: int, first: float, longest: float) -> float:
+    """Seconds to wait before a retry. It doubles with each earlier failure, and has jitter."""
+    return min(first * 2.0 ** min(failures, 32), longest) * random.uniform(0.5, 1)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sureloop.concurrency import invoke
 from sureloop.errors import StoreError
 from sureloop.events import Event, Halted
-from sureloop.frozen import fill_in
 from sureloop.history import History
 from sureloop.journal import Journal
 from sureloop.observers import TextRelay
@@ -76,7 +75,7 @@ class Driver:
             self.journal.stage(self._timed(event))
 
     def _timed(self, event: Event) -> Event:
-        fill_in(event, "elapsed", math.ceil((time.monotonic() - self._zero) * 1e4) / 1e4)
+        object.__setattr__(event, "elapsed", math.ceil((time.monotonic() - self._zero) * 1e4) / 1e4)
         return event
 
     async def stop_at(self, limit: str) -> None:

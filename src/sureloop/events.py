@@ -1,12 +1,14 @@
 """The events of a run. Their fields are the stored format, so a change here needs a migration."""
 
 import json
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 from sureloop import clock
-from sureloop.frozen import frozen, values_of
-from sureloop.models.base import Reply, Usage
+from sureloop.messages import Outcome as Outcome
+from sureloop.messages import Reply, Usage
 from sureloop.text import dumps
+from sureloop.values import Final, values_of
 
 FORMAT = 1
 
@@ -14,35 +16,17 @@ Effect = Literal["read", "idempotent", "write"]
 Status = Literal["running", "waiting", "stopped", "failed", "done", "cancelled"]
 Wait = Literal["approval", "unknown_outcome", "handoff"]
 Decision = Literal["approved", "rejected", "happened", "did_not_happen", "answered"]
-Outcome = Literal[
-    "ok",
-    "unknown_tool",
-    "invalid",
-    "denied",
-    "rejected",
-    "expired",
-    "repeated",
-    "skipped",
-    "not_found",
-    "unavailable",
-    "timeout",
-    "bad_output",
-    "error",
-    "cancelled",
-    "unknown",
-]
-
 E = TypeVar("E", bound="Event")
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def _event(cls: type[E]) -> type[E]:
     cls.type = cls.__name__
-    return frozen(cls, kw_only=True)
+    return dataclass(frozen=True, slots=True, kw_only=True)(cls)
 
 
-@frozen
-class Pending:
+@dataclass(frozen=True, slots=True)
+class Pending(Final):
     """Something that a person must decide."""
 
     id: str  # The call's.
@@ -60,7 +44,7 @@ class Pending:
 
 
 @_event
-class Event:
+class Event(Final):
     """The journal fills in these fields as it appends an event."""
 
     type: ClassVar[str]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from sureloop.calls import CallState
 from sureloop.events import Shortened
 from sureloop.limits import MAX_SHOWN_CHARS
-from sureloop.models.base import Message, Reply, Result, Results, UserMessage
+from sureloop.messages import Message, Reply, Result, Results, UserMessage
 from sureloop.state import State, Turn
 from sureloop.text import as_text, shorten
 

@@ -14,7 +14,6 @@ from sureloop import clock, rows
 from sureloop import events as ev
 from sureloop.calls import CallState
 from sureloop.errors import RunBusy, StoreError, UnknownRun, log
-from sureloop.frozen import fill_in
 from sureloop.observers import Observer, publish
 from sureloop.run import Run
 from sureloop.state import State
@@ -87,9 +86,9 @@ class Journal:
         This is for the driver's own bookkeeping, which only a cancel can overtake.
         """
         state = self.state
-        fill_in(event, "run_id", self.run_id)
-        fill_in(event, "seq", len(state.events) + 1)
-        fill_in(event, "at", clock.now())
+        object.__setattr__(event, "run_id", self.run_id)
+        object.__setattr__(event, "seq", len(state.events) + 1)
+        object.__setattr__(event, "at", clock.now())
         self.staged.append(rows.encode(event))
         self._closed += state.apply(event)
 

@@ -10,7 +10,8 @@ from sureloop.driver import Driver
 from sureloop.errors import ModelError, UsageError, describe
 from sureloop.events import Answered, Configured, Corrected, Replied
 from sureloop.limits import MAX_CALLS_PER_REPLY, MAX_SHOWN_CHARS, MAX_TEXT_CHARS
-from sureloop.models.base import Reply, Request, ToolCall, Usage
+from sureloop.messages import Reply, ToolCall, Usage
+from sureloop.models.base import Request
 from sureloop.models.hosted import Hosted
 from sureloop.state import State
 from sureloop.text import as_text, clean, dumps, loads, shorten

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 from pydantic_core import PydanticSerializationError, SchemaSerializer, core_schema
 
 from sureloop import events as ev
-from sureloop.models.base import Reply, ToolCall, Usage
+from sureloop.messages import Reply, ToolCall, Usage
 from sureloop.text import dumps, loads
 
 _POSITION = ("run_id", "seq")  # The store keeps these.

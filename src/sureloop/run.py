@@ -7,16 +7,16 @@ from typing_extensions import TypeVar
 
 from sureloop.errors import UsageError
 from sureloop.events import Decided, Effect, Event, Outcome, Pending, Status
-from sureloop.frozen import frozen
 from sureloop.limits import Limits
-from sureloop.models.base import Usage
+from sureloop.messages import Usage
 from sureloop.report import next_step, report
+from sureloop.values import Final
 
 OutputT = TypeVar("OutputT", covariant=True, default=str)
 
 
-@frozen
-class Call:
+@dataclass(frozen=True, slots=True)
+class Call(Final):
     """One call that the model proposed, and what became of it."""
 
     id: str

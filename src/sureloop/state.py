@@ -10,7 +10,7 @@ from sureloop import events as ev
 from sureloop.calls import IN_DOUBT, CallState
 from sureloop.events import Pending, Status
 from sureloop.limits import Limits
-from sureloop.models.base import Reply, Usage
+from sureloop.messages import Reply, Usage
 from sureloop.run import Call, Run
 from sureloop.text import dumps
 

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from sureloop.errors import UsageError
-from sureloop.frozen import values_of
 from sureloop.limits import MAX_ID_CHARS, MAX_SHOWN_CHARS
+from sureloop.values import values_of
 
 _NOT_PLAIN = re.compile(r"[^\n\t -~]")
 # Unicode counts these as printable, but they draw nothing.

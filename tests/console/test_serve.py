@@ -18,7 +18,8 @@ SURELOOP = str(Path(sys.executable).with_name("sureloop"))
 APP = '''
 import pathlib, time
 from sureloop import Agent, tool
-from sureloop.models import Planner, call
+from sureloop.models import Planner
+from sureloop.models import call
 
 def held(name):
     with open(name, "a") as log:

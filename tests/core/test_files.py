@@ -12,7 +12,8 @@ from sureloop.testing import Scripted
 PROGRAM = """
 import os, pathlib, signal, subprocess, sys
 from sureloop import Agent, RunBusy, tool
-from sureloop.models import Planner, call
+from sureloop.models import Planner
+from sureloop.models import call
 
 @tool(effect="read")
 def search() -> None:

@@ -242,7 +242,8 @@ def test_blocking_tools_hold_up_neither_other_runs_nor_exit():
     program = """
 import asyncio, threading
 from sureloop import Agent, Agent, tool
-from sureloop.models import Planner, call
+from sureloop.models import Planner
+from sureloop.models import call
 
 everyone = threading.Barrier(100)
 

@@ -197,7 +197,8 @@ async def test_faults_show_a_correction_retries_a_fallback_and_a_hand_off(tmp_pa
 KILLED_IN_A_READ = """
 import os, signal, sys
 from pathlib import Path
-from sureloop.demos import Options, load
+from sureloop.demos import Options
+from sureloop.demos import load
 
 def kill(event):
     if event.type == "Attempted" and event.tool == "read_issue":

@@ -128,7 +128,8 @@ PROGRAM = """
 import asyncio, os, sys
 from sureloop import Agent
 from sureloop.mcp import Server
-from sureloop.models import Planner, call
+from sureloop.models import Planner
+from sureloop.models import call
 
 server = Server("s", sys.argv[2:], reads=["look"])
 model = Planner(lambda request: "Done" if request.calls else call("s__look"))

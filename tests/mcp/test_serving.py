@@ -20,7 +20,8 @@ SURELOOP = str(Path(sys.executable).with_name("sureloop"))
 
 APP = """
 from sureloop import Agent, tool
-from sureloop.models import Planner, call
+from sureloop.models import Planner
+from sureloop.models import call
 
 print("loading")
 

@@ -196,7 +196,9 @@ def test_a_model_loads_little_survives_a_fork_and_needs_no_closing(provider):
 import asyncio, os, sys, warnings
 warnings.filterwarnings("ignore", ".*multi-threaded")  # Python's own, on any fork.
 from sureloop.concurrency import run_sync
-from sureloop.models import Request, UserMessage, from_string
+from sureloop.models import Request
+from sureloop.models import UserMessage
+from sureloop.models import from_string
 model, request = from_string("ollama:small"), Request(messages=[UserMessage("Hi")])
 assert "aiohttp" not in sys.modules
 asyncio.run(model.reply(request))
@@ -215,7 +217,10 @@ assert not model.priced and "genai_prices" not in sys.modules
 def test_requests_queue_rather_than_use_up_the_open_files_and_queueing_is_no_silence():
     script = """
 import asyncio, resource, sys
-from sureloop.models import ChatCompletions, Request, Timeout, UserMessage
+from sureloop.models import ChatCompletions
+from sureloop.models import Request
+from sureloop.models import Timeout
+from sureloop.models import UserMessage
 resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
 model = ChatCompletions("m", sys.argv[1], retries=0, timeout=Timeout(read=3))
 async def main():

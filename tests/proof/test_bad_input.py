@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from sureloop import Agent, DecisionError, Handoff, NotFound, UnknownRun, UsageError, tool
 from sureloop.errors import ModelError
-from sureloop.models.base import Reply, ToolCall
+from sureloop.models import Reply, ToolCall
 from sureloop.testing import Scripted, StandIn, call, export, replay
 
 MILLION = 1_000_000

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sureloop import Agent, Context, Handoff, RunBusy, ToolError, Unavailable, tool
 from sureloop.errors import ModelError
-from sureloop.models.base import Reply, Results, ToolCall, UserMessage
+from sureloop.models import Reply, Results, ToolCall, UserMessage
 from sureloop.stores import open_store
 from sureloop.testing import call
 from sureloop.testing.mortal import MortalStore

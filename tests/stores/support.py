@@ -11,7 +11,7 @@ from pathlib import Path
 import asyncpg
 
 from sureloop.errors import RunBusy
-from sureloop.models.base import Usage
+from sureloop.models import Usage
 from sureloop.stores import Summary
 
 ROOT = Path(__file__).parents[2]

@@ -65,7 +65,8 @@ async def test_a_claim_that_is_cancelled_or_abandoned_does_not_stay(postgres_url
 FROZEN = """
 import signal
 from sureloop import Agent, RunBusy, tool
-from sureloop.models import Planner, call
+from sureloop.models import Planner
+from sureloop.models import call
 
 @tool(effect="write", approval=False)
 def pay() -> str:

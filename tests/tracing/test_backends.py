@@ -196,7 +196,8 @@ def test_an_experiment_gives_up_on_a_hanging_backend(backend):
 
 SUITE = """
 from sureloop import Agent
-from sureloop.evals import Case, Suite
+from sureloop.evals import Case
+from sureloop.evals import Suite
 from sureloop.models import Planner
 
 agent = Agent("a", model=Planner(lambda request: "said-answer"))

@@ -267,7 +267,8 @@ async def test_any_run_that_ends_is_one_whole_tree(backend, tracer, caplog, seed
 KILLED = """
 import os, sys
 from sureloop import Agent, tool
-from sureloop.models import Planner, call
+from sureloop.models import Planner
+from sureloop.models import call
 from sureloop.tracing import OTLP
 
 tracer = OTLP()

@@ -9,9 +9,9 @@ from typing import Any, get_args
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from sureloop import Call, Run
 from sureloop.checks.facts import Fact, currencies, facts
 from sureloop.events import Outcome
-from sureloop.run import Call, Run
 from sureloop.text import shorten
 
 __all__ = ["Citation", "cited", "grounded"]

@@ -10,12 +10,18 @@ from sureloop import Agent, demos
 from sureloop.cli import options as o
 from sureloop.cli.loading import load_object
 from sureloop.cli.output import note
-from sureloop.concurrency import run_sync
 from sureloop.demos import Demo, Options
 from sureloop.errors import UsageError
+from sureloop.lowlevel import (
+    DEFAULT_PATH,
+    MEMORY,
+    SQLiteStore,
+    Store,
+    StoreSpec,
+    open_store,
+    run_sync,
+)
 from sureloop.models import from_environment
-from sureloop.stores import Store, StoreSpec, open_store
-from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
 
 PLANNER = "planner"  # As a model's name: a demo's own rules, whatever keys are set.
 MCP_INSTRUCTIONS = "Use the tools to do what is asked, and nothing more. Then answer briefly."

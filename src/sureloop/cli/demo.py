@@ -12,7 +12,7 @@ from sureloop.cli.agents import load_agent, model_line
 from sureloop.cli.output import note, say, say_json, say_wrapped
 from sureloop.cli.session import Session, Verb
 from sureloop.cli.standing import Commands, exit_code, run_json, say_pending
-from sureloop.concurrency import run_sync
+from sureloop.lowlevel import run_sync
 
 UNATTENDED = "demo"
 

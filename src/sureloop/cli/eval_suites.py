@@ -8,12 +8,11 @@ from pathlib import Path
 from sureloop.cli.agents import PLANNER
 from sureloop.cli.loading import load_object
 from sureloop.cli.output import note
-from sureloop.concurrency import run_sync
 from sureloop.demos import tool_design
 from sureloop.errors import UsageError
 from sureloop.evals import Eval, Suite, read_eval
+from sureloop.lowlevel import Store, run_sync
 from sureloop.models import from_environment, from_string
-from sureloop.stores import Store
 
 
 def load_suite(spec: str, models: list[str]) -> Suite:

@@ -14,10 +14,8 @@ from sureloop.cli.agents import existing_store, traced
 from sureloop.cli.options import Exit, JsonOpt, RunArg, StoreOpt, TraceContentOpt, TraceOpt
 from sureloop.cli.output import console, note, say, say_json
 from sureloop.cli.reopen import look_up
-from sureloop.concurrency import run_sync
 from sureloop.errors import SureloopError, UsageError
-from sureloop.journal import read_run
-from sureloop.stores import Query, Store, open_store
+from sureloop.lowlevel import Query, Store, open_store, read_run, run_sync
 
 if TYPE_CHECKING:
     from sureloop.evals import Eval, Trial

@@ -14,8 +14,7 @@ from sureloop.cli.agents import Setup, existing_store, load_agent, user_of
 from sureloop.cli.output import note, say, say_json
 from sureloop.cli.session import Session
 from sureloop.cli.standing import Commands, exit_code, run_json
-from sureloop.concurrency import run_sync
-from sureloop.stores import open_store
+from sureloop.lowlevel import open_store, run_sync
 
 TemporalOpt = Annotated[
     str | None,
@@ -104,7 +103,7 @@ def copy(
     target: Annotated[str, Argument(metavar="TO", help=_PLACE, show_default=False)],
 ) -> None:
     """Copy runs and eval results to another store, waiting runs included."""
-    from sureloop.stores.copy import copy as copy_all
+    from sureloop.lowlevel import copy as copy_all
 
     if not (source and target) or target == ":memory:":
         raise UsageError("FROM and TO must each be a SQLite path or a postgresql:// URL.")

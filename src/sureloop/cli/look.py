@@ -11,10 +11,8 @@ from sureloop.cli.agents import existing_store, is_missing
 from sureloop.cli.output import Part, note, say, say_answer, say_json, say_table
 from sureloop.cli.reopen import look_up
 from sureloop.cli.standing import answer_text, run_json, say_standing, status_of
-from sureloop.concurrency import run_sync
 from sureloop.events import Status
-from sureloop.report import report_lines
-from sureloop.stores import Query, Summary, open_store
+from sureloop.lowlevel import Query, Summary, open_store, report_lines, run_sync
 
 _STYLES = {
     "title": "bold",

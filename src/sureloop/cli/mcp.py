@@ -6,7 +6,7 @@ from typer import Option
 
 from sureloop.cli.agents import load_agent, user_of
 from sureloop.cli.options import AgentArg, ModelOpt, StoreOpt, TraceContentOpt, TraceOpt, UserOpt
-from sureloop.stores.sqlite import SQLiteStore
+from sureloop.lowlevel import SQLiteStore
 
 
 def mcp(

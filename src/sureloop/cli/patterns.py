@@ -9,9 +9,8 @@ from typer import Option
 from sureloop.cli.agents import existing_store
 from sureloop.cli.options import JsonOpt, StoreOpt
 from sureloop.cli.output import say_json
-from sureloop.concurrency import run_sync
 from sureloop.errors import UsageError
-from sureloop.stores import Query
+from sureloop.lowlevel import Query, run_sync
 
 
 def report(

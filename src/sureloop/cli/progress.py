@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
 from sureloop import events as ev
-from sureloop.calls import CallState
 from sureloop.cli.output import Part, console, one_line, prose, say, styled, wrap
-from sureloop.observers import Observer
-from sureloop.report import keywords
-from sureloop.state import State
+from sureloop.lowlevel import CallState, Observer, State, keywords
 from sureloop.text import as_text
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from sureloop.cli import options as o
 from sureloop.cli.agents import existing_store
 from sureloop.cli.output import note, say, say_json
 from sureloop.cli.reopen import agent_for, find_run, look_up, store_for
-from sureloop.stores.sqlite import MEMORY
+from sureloop.lowlevel import MEMORY
 
 
 def export(

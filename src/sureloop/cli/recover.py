@@ -17,9 +17,7 @@ from sureloop.cli.agents import ORIGIN_KEYS, existing_store, is_missing, load_ag
 from sureloop.cli.output import note, say, say_error, say_json
 from sureloop.cli.reopen import agent_for, look_up
 from sureloop.cli.standing import Commands, exit_code, run_json, say_standing
-from sureloop.concurrency import run_sync
-from sureloop.recovery import resume_all
-from sureloop.stores import Query, Store, open_store
+from sureloop.lowlevel import Query, Store, open_store, resume_all, run_sync
 
 
 @dataclass

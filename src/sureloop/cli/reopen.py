@@ -12,11 +12,9 @@ from sureloop.cli.loading import read_env
 from sureloop.cli.options import Backend
 from sureloop.cli.output import note
 from sureloop.cli.standing import Commands
-from sureloop.concurrency import run_sync
 from sureloop.demos import Options
 from sureloop.events import Started
-from sureloop.journal import read_run
-from sureloop.stores import Query, Store
+from sureloop.lowlevel import Query, Store, read_run, run_sync
 from sureloop.text import is_id
 
 

@@ -15,9 +15,9 @@ from sureloop import Agent
 from sureloop.cli import options
 from sureloop.cli.agents import Setup, demo_of, existing_store
 from sureloop.cli.output import note, say
-from sureloop.concurrency import run_sync
 from sureloop.demos import Options
 from sureloop.errors import UsageError, needs_extra
+from sureloop.lowlevel import run_sync
 
 HOST, PORT = "127.0.0.1", 8421
 REQUEST_GRACE_SECONDS = 5

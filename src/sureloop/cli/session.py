@@ -9,14 +9,13 @@ from typing import Any, TextIO
 import typer
 
 from sureloop import Agent, DecisionError, Pending, Run, UnknownRun
-from sureloop.agent import new_run_id
 from sureloop.cli.agents import demo_of, user_of
 from sureloop.cli.asking import ask, can_ask, choose
 from sureloop.cli.options import Exit, login
 from sureloop.cli.output import say, say_answer, say_error, say_json
 from sureloop.cli.progress import Progress
 from sureloop.cli.standing import Commands, answer_text, run_json, say_pending, say_standing
-from sureloop.concurrency import run_sync
+from sureloop.lowlevel import new_run_id, run_sync
 
 Verb = Coroutine[Any, Any, Run[Any]]
 

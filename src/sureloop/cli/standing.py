@@ -9,14 +9,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from sureloop import clock
+from sureloop import Run, clock
 from sureloop.cli.options import Exit
 from sureloop.cli.output import one_line, say, say_wrapped
 from sureloop.events import Pending
-from sureloop.frozen import values_of
-from sureloop.run import Run
-from sureloop.stores import Store, Summary, open_store
-from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
+from sureloop.lowlevel import (
+    DEFAULT_PATH,
+    MEMORY,
+    SQLiteStore,
+    Store,
+    Summary,
+    open_store,
+    values_of,
+)
 from sureloop.text import as_text, dumps
 
 COLOURS = {

@@ -11,13 +11,12 @@ import typer
 from typer import Argument, Option
 
 from sureloop import SureloopError, UsageError
-from sureloop.agent import new_run_id
 from sureloop.cli import options as o
 from sureloop.cli.agents import Setup
 from sureloop.cli.output import note, say_error
 from sureloop.cli.session import Interrupted, Session
 from sureloop.cli.standing import Commands, exit_code
-from sureloop.limits import MAX_TEXT_CHARS
+from sureloop.lowlevel import MAX_TEXT_CHARS, new_run_id
 
 OptionalAgentArg = Annotated[
     str | None, Argument(metavar="AGENT", help=f"{o.AGENT_HELP} Optional with --mcp.")

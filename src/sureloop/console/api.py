@@ -18,9 +18,8 @@ from sureloop.console.render import run_url
 from sureloop.console.service import Served
 from sureloop.errors import StoreError
 from sureloop.events import Decision, Event, Status
-from sureloop.journal import Journal
-from sureloop.models.base import Usage
-from sureloop.stores import Query
+from sureloop.lowlevel import Journal, Query
+from sureloop.models import Usage
 from sureloop.text import dumps
 
 BEARER = Depends(HTTPBearer(auto_error=False))  # For the description. The guard does the checking.

@@ -18,14 +18,13 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
 from sureloop import Agent
-from sureloop.concurrency import invoke
 from sureloop.console import access, api, insights, pages
 from sureloop.console.access import Person
 from sureloop.console.keeper import Keeper
 from sureloop.console.render import base, failure, route, set_cookie
 from sureloop.console.service import Service, digest
 from sureloop.errors import SureloopError, UsageError, log
-from sureloop.stores import StoreSpec, open_store
+from sureloop.lowlevel import StoreSpec, invoke, open_store
 
 MIN_TOKEN_CHARS = 16
 

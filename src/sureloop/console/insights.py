@@ -12,7 +12,7 @@ from sureloop.console.render import page
 from sureloop.console.service import Served
 from sureloop.errors import UsageError
 from sureloop.evals import find_patterns, list_evals, read_eval
-from sureloop.stores import Query
+from sureloop.lowlevel import Query
 
 EVALS_PAGE = 10
 BATCHES = (100, 1_000, 10_000)

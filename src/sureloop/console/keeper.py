@@ -10,7 +10,7 @@ from typing import Any
 
 from sureloop import Agent, Limits
 from sureloop.errors import RunBusy, log, safe_text
-from sureloop.stores import Query
+from sureloop.lowlevel import Query
 
 BUSY_SECONDS = 0.5
 

@@ -17,7 +17,7 @@ from sureloop.console.service import Served, Service, digest
 from sureloop.console.timeline import timeline
 from sureloop.errors import DecisionError, UsageError
 from sureloop.events import Decision, Status
-from sureloop.stores import Query, Summary
+from sureloop.lowlevel import Query, Summary
 from sureloop.text import loads
 
 PAGE = 25

@@ -15,7 +15,7 @@ from sureloop.console.access import CSRF_COOKIE, MAX_BODY_BYTES
 from sureloop.console.formats import FILTERS
 from sureloop.console.service import digest, version
 from sureloop.errors import DecisionError, StoreError, UnknownRun, log
-from sureloop.stores import Query
+from sureloop.lowlevel import Query
 from sureloop.text import clean, shorten, visible
 
 MAX_BADGE = 99

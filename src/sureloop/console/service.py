@@ -10,13 +10,11 @@ from fastapi import Depends, Request
 from starlette.exceptions import HTTPException
 
 from sureloop import Agent, Limits, Pending, Run
-from sureloop.concurrency import invoke
 from sureloop.console.access import Person
 from sureloop.console.keeper import Keeper
 from sureloop.errors import UnknownRun, UsageError
 from sureloop.events import Decision
-from sureloop.journal import Journal
-from sureloop.stores import Query, Store, Summary
+from sureloop.lowlevel import Journal, Query, Store, Summary, invoke
 from sureloop.text import dumps
 
 Action = Literal["decide", "answer", "steer", "raise_limit"]

@@ -3,11 +3,9 @@
 from contextlib import suppress
 from functools import partial
 
-from sureloop.concurrency import invoke
 from sureloop.errors import UnknownRun
 from sureloop.evals.results import Eval
-from sureloop.journal import read_run
-from sureloop.stores import StoreSpec, open_store
+from sureloop.lowlevel import StoreSpec, invoke, open_store, read_run
 
 
 async def to_braintrust(

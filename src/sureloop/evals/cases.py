@@ -17,12 +17,11 @@ from pydantic import (
     model_validator,
 )
 
+from sureloop import Call, Run
 from sureloop.errors import UsageError
 from sureloop.events import Outcome, Status
-from sureloop.limits import MAX_TEXT_CHARS
-from sureloop.run import Call, Run
+from sureloop.lowlevel import MAX_TEXT_CHARS, Invalid, parse
 from sureloop.text import is_id, shorten
-from sureloop.tools.parsing import Invalid, parse
 
 # What each scripted decision can close.
 DECIDES = {

@@ -4,12 +4,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from sureloop.agent import Agent
-from sureloop.concurrency import invoke
+from sureloop import Agent, Limits
 from sureloop.errors import UsageError
 from sureloop.evals.results import Score
 from sureloop.evals.scorers import Attempt, Scorer
-from sureloop.limits import Limits
+from sureloop.lowlevel import invoke
 from sureloop.models import Model, name_of
 from sureloop.text import as_text, dumps, shorten
 

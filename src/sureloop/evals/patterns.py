@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sureloop.evals.stats import percentile
-from sureloop.stores import Query, StoreSpec, Summary, open_store
+from sureloop.lowlevel import Query, StoreSpec, Summary, open_store
 
 
 @dataclass(frozen=True, kw_only=True)

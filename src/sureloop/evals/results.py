@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from sureloop.errors import UsageError
 from sureloop.evals.stats import all_pass, sign_test, wilson
-from sureloop.models.base import Usage
+from sureloop.models import Usage
 
 SIGNIFICANCE = 0.05
 

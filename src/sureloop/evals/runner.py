@@ -9,17 +9,23 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from sureloop import clock
-from sureloop.agent import Agent
-from sureloop.concurrency import invoke, sync_twin
+from sureloop import Agent, clock
 from sureloop.errors import RunBusy, UsageError
 from sureloop.evals.results import CaseInfo, Eval, Trial
 from sureloop.evals.storage import latest_eval, save_eval, save_trial
 from sureloop.evals.suite import Suite
 from sureloop.evals.trial import abandon, run_trial
-from sureloop.limits import MAX_ID_CHARS
+from sureloop.lowlevel import (
+    MAX_ID_CHARS,
+    Claim,
+    Query,
+    Store,
+    StoreSpec,
+    invoke,
+    open_store,
+    sync_twin,
+)
 from sureloop.models import name_of
-from sureloop.stores import Claim, Query, Store, StoreSpec, open_store
 
 MAX_ERRORS_IN_A_ROW = 10  # Then the rest of a variant's trials wait for the next attempt.
 

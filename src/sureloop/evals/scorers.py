@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sureloop import Call, Run
 from sureloop.checks import grounded
 from sureloop.checks.facts import facts
 from sureloop.evals.cases import Case, Expected, all_calls
 from sureloop.evals.results import Score
-from sureloop.run import Call, Run
 from sureloop.text import as_text, shorten
 
 

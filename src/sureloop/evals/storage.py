@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from sureloop.errors import StoreError, UsageError
 from sureloop.evals.results import Eval, Trial
-from sureloop.stores import Store, StoreSpec, open_store
+from sureloop.lowlevel import Store, StoreSpec, open_store
 from sureloop.text import dumps
 
 T = TypeVar("T")

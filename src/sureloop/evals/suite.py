@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sureloop.agent import Agent
+from sureloop import Agent, Tool
 from sureloop.errors import UsageError
 from sureloop.evals.cases import Case, load_cases
 from sureloop.evals.judges import from_autoevals
 from sureloop.evals.scorers import Scorer, clarity, task_success
 from sureloop.models import Fallback, name_of
 from sureloop.text import require_id
-from sureloop.tools import Tool
 
 
 class Suite:

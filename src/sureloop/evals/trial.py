@@ -13,17 +13,15 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from sureloop.agent import Agent
-from sureloop.concurrency import invoke
+from sureloop import Agent, Run
 from sureloop.errors import StoreError, SureloopError, UsageError, describe
 from sureloop.evals.cases import DECIDES, Case
 from sureloop.evals.results import Score, Trial
 from sureloop.evals.scorers import Attempt
 from sureloop.evals.suite import Suite
 from sureloop.events import Corrected
-from sureloop.models.base import Usage
-from sureloop.run import Run
-from sureloop.stores import Query
+from sureloop.lowlevel import Query, invoke
+from sureloop.models import Usage
 from sureloop.text import shorten
 
 _OUTAGES = ("model_unavailable", "model_error")

@@ -12,8 +12,8 @@ from contextlib import asynccontextmanager, suppress
 from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from sureloop.concurrency import background_loop
 from sureloop.errors import Unavailable, describe
+from sureloop.lowlevel import background_loop
 from sureloop.mcp.transports import Http, Stdio, Unreachable
 
 MAX_TOOLS = 10_000  # Also ends a list whose pages never do.

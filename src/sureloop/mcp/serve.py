@@ -14,11 +14,10 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field
 
-from sureloop.agent import Agent, new_run_id
-from sureloop.concurrency import invoke
+from sureloop import Agent, Run
 from sureloop.errors import SureloopError, UnknownRun
 from sureloop.events import Status
-from sureloop.run import Run
+from sureloop.lowlevel import invoke, new_run_id
 from sureloop.text import dumps
 
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]

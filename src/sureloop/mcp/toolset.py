@@ -12,12 +12,12 @@ from typing import Any, Self, TypeVar
 from mcp import types
 from mcp.shared.exceptions import MCPError
 
-from sureloop.concurrency import background_loop, run_sync
+from sureloop import Context, Tool
 from sureloop.errors import InDoubt, ToolError, Unavailable, UsageError, describe, log
+from sureloop.lowlevel import background_loop, run_sync
 from sureloop.mcp.connection import BROKEN, Connection
 from sureloop.mcp.transports import Http, Stdio
 from sureloop.text import clean, require_id, shorten, visible
-from sureloop.tools import Context, Tool
 
 T = TypeVar("T")
 

@@ -1,12 +1,9 @@
 """Models: hosted and local ones by protocol, and plain functions in their place."""
 
 from sureloop.errors import ModelError
-from sureloop.models.anthropic import Anthropic
-from sureloop.models.base import (
+from sureloop.messages import (
     Message,
-    Model,
     Reply,
-    Request,
     Result,
     Results,
     ToolCall,
@@ -14,9 +11,9 @@ from sureloop.models.base import (
     Usage,
     UserMessage,
     call,
-    is_priced,
-    name_of,
 )
+from sureloop.models.anthropic import Anthropic
+from sureloop.models.base import Model, Request, is_priced, name_of
 from sureloop.models.chat import ChatCompletions
 from sureloop.models.fallback import Fallback
 from sureloop.models.hosted import Timeout

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from sureloop.models.base import Reply, Results, ToolSpec, Usage
+from sureloop.messages import Reply, Results, ToolSpec, Usage
 from sureloop.models.faults import Fault, from_error
 from sureloop.models.hosted import Hosted
 from sureloop.models.wire import (

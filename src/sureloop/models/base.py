@@ -1,122 +1,13 @@
-"""What the loop and a model say to each other, whatever the protocol."""
+"""What a model is given, and what it must offer."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol
 
-from sureloop.frozen import fill_in, frozen
-from sureloop.text import dumps
+from sureloop.messages import Message, Reply, ToolSpec
 
 if TYPE_CHECKING:
-    from sureloop.events import Outcome
     from sureloop.run import Call
-
-
-@frozen
-class Usage:
-    """Tokens and money spent. `input_tokens` includes the cache, and output includes reasoning."""
-
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cost_usd: float | None = None  # None when no price is known.
-    cache_read_tokens: int = 0
-    cache_write_tokens: int = 0
-
-    @property
-    def tokens(self) -> int:
-        return self.input_tokens + self.output_tokens
-
-    def __add__(self, other: "Usage") -> "Usage":
-        unpriced = self.cost_usd is None and other.cost_usd is None
-        return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            None if unpriced else (self.cost_usd or 0) + (other.cost_usd or 0),
-            self.cache_read_tokens + other.cache_read_tokens,
-            self.cache_write_tokens + other.cache_write_tokens,
-        )
-
-
-NO_USAGE = Usage()
-
-
-class Encodable:
-    """A frozen value that remembers its wire forms, under keys that name none of its fields."""
-
-    def encoded(self, key: str, encode: Callable[[Self], bytes]) -> bytes:
-        wire: bytes | None = getattr(self, key, None)
-        if wire is None:
-            fill_in(self, key, wire := encode(self))
-        return wire
-
-
-def encoded_already(values: Sequence[Encodable], key: str) -> list[bytes]:
-    """Each value's wire form, or b"" where it has none yet."""
-    return list(map(getattr, values, repeat(key), repeat(b"")))
-
-
-@dataclass(frozen=True)
-class ToolSpec(Encodable):
-    """A tool as a model sees it."""
-
-    name: str
-    description: str
-    parameters: dict[str, Any]
-
-
-@frozen
-class ToolCall:
-    """A call that a model proposes. Nothing in it has been checked."""
-
-    tool: str
-    arguments: str = "{}"  # JSON text exactly as the model wrote it, so perhaps broken.
-    provider_id: str = ""  # May be empty or repeated.
-    id: str = ""  # The runtime's own, set on recording: nine letters and digits, unique.
-
-
-def call(tool: str, /, **arguments: Any) -> ToolCall:
-    """Propose a call, from a planner or a script."""
-    return ToolCall(tool, dumps(arguments).decode())
-
-
-@dataclass(frozen=True)
-class UserMessage(Encodable):
-    """A request from the user, or the runtime's correction of an unusable reply."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class Reply(Encodable):
-    """One turn of a model: calls, or else the answer."""
-
-    text: str = ""
-    calls: tuple[ToolCall, ...] = ()
-    usage: Usage = NO_USAGE
-    model: str = ""  # "provider:name" of the model that really replied.
-    native: Any = None  # JSON that the provider must get back unchanged: reasoning, signatures.
-    problem: str | None = None  # Why nothing in the reply may be used, in words for the model.
-    refusal: bool = False  # The provider declined, and `text` may say why.
-
-
-@frozen
-class Result:
-    """What became of one call. `text` names any outcome other than "ok"."""
-
-    call: ToolCall
-    outcome: "Outcome | None"  # None for a call that an earlier run has left open.
-    text: str
-
-
-@dataclass(frozen=True)
-class Results(Encodable):
-    """Follows each reply that has calls, with one result for each, in the same order."""
-
-    results: tuple[Result, ...]
-
-
-Message = UserMessage | Reply | Results
 
 
 class TextSink(Protocol):
@@ -128,7 +19,7 @@ class TextSink(Protocol):
         """Withdraw all that was written for this reply."""
 
 
-@frozen
+@dataclass(frozen=True, slots=True)
 class Request:
     """All that a model needs for its next reply."""
 
@@ -141,6 +32,7 @@ class Request:
     deadline: float = float("inf")  # By `time.monotonic()`. The loop enforces it.
     stream: TextSink | None = None  # None when nobody listens.
     metered: bool = False  # The run limits tokens or cost, so a reply must give its usage.
+    on_retry: Callable[[str, float], Awaitable[None]] | None = None  # Takes the cause and the wait.
 
 
 class Model(Protocol):
@@ -159,3 +51,9 @@ def name_of(model: Model) -> str:
 def is_priced(model: Model) -> bool:
     """Whether its replies carry a cost, which `Limits.cost_usd` needs."""
     return bool(getattr(model, "priced", False))
+
+
+def context_tokens_of(model: Model) -> int | None:
+    """How many tokens a request and its reply may hold together, if that is known."""
+    tokens: int | None = getattr(model, "context_tokens", None)
+    return tokens

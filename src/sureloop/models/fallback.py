@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from sureloop.concurrency import invoke
 from sureloop.errors import ModelError, UsageError
-from sureloop.models.base import Model, Reply, Request, is_priced, name_of
+from sureloop.messages import Reply
+from sureloop.models.base import Model, Request, is_priced, name_of
 from sureloop.models.hosted import Hosted
 from sureloop.models.strings import from_string
 from sureloop.models.wire import Watched

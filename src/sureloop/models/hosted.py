@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sureloop.concurrency import in_thread, invoke
 from sureloop.errors import Failure, ModelError, UsageError
+from sureloop.messages import Reply, Usage
 from sureloop.models import json_mode, prices
-from sureloop.models.base import Reply, Request, Usage
+from sureloop.models.base import Request
 from sureloop.models.faults import Fault, redacted
 from sureloop.models.providers import BAD_URL, choose, first_set
 from sureloop.models.wire import ReplyReader, Watched

@@ -12,7 +12,8 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from sureloop.models.base import Message, Reply, Request, Results, ToolCall, ToolSpec, UserMessage
+from sureloop.messages import Message, Reply, Results, ToolCall, ToolSpec, UserMessage
+from sureloop.models.base import Request
 from sureloop.models.nudges import Nudge, nudge
 from sureloop.models.wire import arguments_text, past_arguments
 from sureloop.text import dumps

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from sureloop.models.base import Request, Results, UserMessage
+from sureloop.messages import Results, UserMessage
+from sureloop.models.base import Request
 from sureloop.text import as_text, shorten
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from sureloop.concurrency import invoke
 from sureloop.errors import ModelError
-from sureloop.models.base import Reply, Request, ToolCall, Usage
+from sureloop.messages import Reply, ToolCall, Usage
+from sureloop.models.base import Request
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from sureloop.errors import UsageError
-from sureloop.models.base import Usage
+from sureloop.messages import Usage
 
 Pricer = Callable[[Usage], float]
 

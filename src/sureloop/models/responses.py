@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sureloop.models.base import Reply, Results, ToolSpec, Usage
+from sureloop.messages import Reply, Results, ToolSpec, Usage
 from sureloop.models.faults import from_error
 from sureloop.models.hosted import Hosted
 from sureloop.models.wire import (

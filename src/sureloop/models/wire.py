@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from sureloop.models.base import NO_USAGE, Message, Reply, TextSink, ToolCall
+from sureloop.messages import NO_USAGE, Message, Reply, ToolCall
+from sureloop.models.base import TextSink
 from sureloop.models.faults import Fault
 from sureloop.text import dumps
 

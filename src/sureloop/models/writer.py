@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from sureloop.messages import Message, Reply, Results, ToolSpec
 from sureloop.models import json_mode
-from sureloop.models.base import Message, Reply, Request, Results, ToolSpec, encoded_already
+from sureloop.models.base import Request
 from sureloop.models.providers import Provider
 from sureloop.models.wire import EMPTY, Body, CallIds, items
 from sureloop.text import dumps
@@ -78,7 +79,7 @@ class RequestWriter(ABC):
 
     def _history(self, messages: Sequence[Message], as_json: bool) -> list[bytes]:
         key = self._keys[as_json]
-        parts = encoded_already(messages, key)
+        parts = [vars(message).get(key, b"") for message in messages]
         ids = CallIds(messages, self.name)
 
         def encode(message: Message) -> bytes:

@@ -9,14 +9,13 @@ from typing import Any, Protocol
 from pydantic import TypeAdapter
 
 from sureloop.events import Pending, Status
-from sureloop.frozen import frozen
-from sureloop.models.base import Usage
+from sureloop.messages import Usage
 from sureloop.text import dumps, is_id
 
 _MANY = 2**61  # A limit and an offset of this size still fit SQL's integers together.
 
 
-@frozen
+@dataclass(frozen=True, slots=True)
 class Summary:
     """A run's row in lists, written with its events. Only its figures lag, while it runs."""
 

@@ -12,10 +12,10 @@ import struct
 import sys
 import threading
 from contextlib import ExitStack
+from dataclasses import dataclass
 from io import FileIO
 
 from sureloop.errors import RunBusy
-from sureloop.frozen import frozen
 
 _OWN_LOCKS = sys.platform == "linux"
 # The bytes that SQLite locks to say "in use", in the database and in its shared memory.
@@ -78,7 +78,7 @@ class FileLocks:
         return True
 
 
-@frozen
+@dataclass(frozen=True, slots=True)
 class FileClaim:
     """One locked byte."""
 

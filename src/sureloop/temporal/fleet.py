@@ -17,8 +17,8 @@ from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from sureloop import Agent, Run
-from sureloop.concurrency import sync_twin
 from sureloop.errors import SureloopError, UsageError, log
+from sureloop.lowlevel import sync_twin
 from sureloop.temporal.relay import Relay
 from sureloop.temporal.workflow import Drive, RunWorkflow, model_is_away
 

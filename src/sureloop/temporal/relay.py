@@ -12,7 +12,7 @@ from typing import Any
 
 from sureloop import Agent, clock
 from sureloop.errors import RunBusy, SureloopError, log
-from sureloop.stores import Query
+from sureloop.lowlevel import Query
 from sureloop.temporal.workflow import model_is_away
 
 POLL_SECONDS = 0.5

@@ -13,7 +13,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sureloop import Agent, Run
 from sureloop.errors import RunBusy, UnknownRun, log, safe_text
-from sureloop.stores import Summary
+from sureloop.lowlevel import Summary
 
 BACKOFF = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_interval=timedelta(minutes=1))
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sureloop.concurrency import sync_twin
-from sureloop.models.base import call
+from sureloop.lowlevel import sync_twin
+from sureloop.models import call
 from sureloop.testing.crashes import CrashTestFailed, Trial, crash_point, crash_test
 from sureloop.testing.differences import Difference
 from sureloop.testing.exports import export

@@ -7,16 +7,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from sureloop.agent import Agent, new_run_id
-from sureloop.concurrency import invoke
+from sureloop import Agent, Run, Tool
 from sureloop.errors import UsageError
 from sureloop.events import Pending, Replied
-from sureloop.models.base import Model, Reply, Request
-from sureloop.run import Run
-from sureloop.stores import Store, StoreSpec, open_store
+from sureloop.lowlevel import Store, StoreSpec, Toolset, invoke, new_run_id, open_store
+from sureloop.models import Model, Reply, Request
 from sureloop.testing.faults import ModelWrapper
 from sureloop.testing.mortal import Crash, MortalStore
-from sureloop.tools import Tool, Toolset
 
 _process: ContextVar[MortalStore] = ContextVar("process")
 

@@ -6,12 +6,10 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sureloop import Tool
 from sureloop import events as ev
-from sureloop.calls import CallState
-from sureloop.state import State
+from sureloop.lowlevel import CallState, Invalid, State, parse_arguments
 from sureloop.text import as_text, dumps, shorten
-from sureloop.tools import Tool
-from sureloop.tools.parsing import Invalid, parse_arguments
 
 Kind = Literal["instructions", "tools", "call", "result", "approver", "answer"]
 Found = list[tuple[Kind, str]]

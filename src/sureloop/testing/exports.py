@@ -10,14 +10,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from sureloop.agent import Agent
-from sureloop.conversations import other_runs
+from sureloop import Agent
 from sureloop.errors import UsageError
 from sureloop.events import FORMAT, Event
-from sureloop.journal import Journal
-from sureloop.rows import from_dict
-from sureloop.state import State
-from sureloop.stores import Store, StoreSpec, open_store
+from sureloop.lowlevel import Journal, State, Store, StoreSpec, from_dict, open_store, other_runs
 from sureloop.text import dumps
 
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)

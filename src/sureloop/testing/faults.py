@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, Self, TypeVar, get_args, overload
 
-from sureloop import clock
-from sureloop.concurrency import invoke
+from sureloop import Tool, clock
 from sureloop.errors import ModelError, Unavailable, UsageError
-from sureloop.models import Model, from_string
-from sureloop.models.base import Reply, Request, ToolCall, is_priced, name_of
-from sureloop.tools import Tool, Toolset
+from sureloop.lowlevel import Toolset, invoke
+from sureloop.models import Model, Reply, Request, ToolCall, from_string, is_priced, name_of
 
 Kind = Literal["ok", "error", "unavailable", "timeout", "lost_reply", "malformed"]
 Fault = Kind | Exception

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sureloop import events as ev
-from sureloop.rows import decode
-from sureloop.stores import Claim, Query, Store, Summary
+from sureloop.lowlevel import Claim, Query, Store, Summary, decode
 
 
 class Crash(BaseException):

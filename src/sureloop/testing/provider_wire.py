@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from sureloop.models.base import ToolCall, Usage
+from sureloop.models import ToolCall, Usage
 from sureloop.models.wire import past_arguments
 from sureloop.text import dumps
 

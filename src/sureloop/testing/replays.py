@@ -19,7 +19,7 @@ from sureloop.decisions import check_approver
 from sureloop.driver import Driver
 from sureloop.errors import DecisionError, UsageError
 from sureloop.journal import Journal
-from sureloop.models.base import Reply, Request
+from sureloop.models import Reply, Request
 from sureloop.replies import ask_model, judge_answer
 from sureloop.rows import encode
 from sureloop.state import State

@@ -3,9 +3,9 @@
 from collections import deque
 from typing import Any, Self
 
-from sureloop.concurrency import invoke
 from sureloop.errors import UsageError
-from sureloop.models.base import Reply, Request
+from sureloop.lowlevel import invoke
+from sureloop.models import Reply, Request
 from sureloop.models.planner import as_reply
 
 

@@ -18,7 +18,7 @@ from typing import (
 
 from sureloop.errors import Handoff, UsageError
 from sureloop.events import Effect
-from sureloop.models.base import ToolSpec
+from sureloop.messages import ToolSpec
 from sureloop.run import Call
 from sureloop.tools import signatures
 from sureloop.tools.results import ResultType

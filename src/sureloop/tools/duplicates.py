@@ -3,15 +3,15 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from sureloop import clock
 from sureloop.calls import CallState
-from sureloop.frozen import frozen
 from sureloop.state import State
 
 
-@frozen
+@dataclass(frozen=True, slots=True)
 class Twin:
     """An earlier write that is identical to a new one."""
 

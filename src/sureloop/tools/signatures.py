@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import Field
@@ -11,7 +12,6 @@ from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
 from sureloop.errors import UsageError
-from sureloop.frozen import frozen
 
 _TITLES = "Args|Arguments|Parameters|Params|Returns|Raises"
 # These sections in Google, NumPy and Sphinx style. All other text is the model's to read.
@@ -23,7 +23,7 @@ _SECTIONS = re.compile(
 )
 
 
-@frozen
+@dataclass(frozen=True, slots=True)
 class Signature:
     """What a function says of itself."""
 

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sureloop import Run
 from sureloop.errors import SureloopError, UsageError, needs_extra
-from sureloop.run import Run
 from sureloop.text import dumps
 from sureloop.tracing.attributes import BRAINTRUST_TYPES, bounded, metadata, metrics, present
 from sureloop.tracing.backends import braintrust_key, braintrust_project

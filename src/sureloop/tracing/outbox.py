@@ -11,8 +11,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from sureloop.concurrency import spawn
 from sureloop.errors import log, safe_text
+from sureloop.lowlevel import spawn
 from sureloop.tracing.spans import Span
 
 MAX_QUEUED = 20_000

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sureloop import events as ev
-from sureloop.models.base import Usage
-from sureloop.state import State
+from sureloop.lowlevel import State
+from sureloop.models import Usage
 
 Kind = Literal["run", "step", "chat", "tool", "wait"]
 

@@ -19,8 +19,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from sureloop.errors import SureloopError, UsageError
 from sureloop.events import Attempted, Cancelled, Event, Started
-from sureloop.observers import Observer
-from sureloop.state import State
+from sureloop.lowlevel import Observer, State
 from sureloop.tracing.attributes import for_otlp
 from sureloop.tracing.outbox import EXIT_SECONDS, FULL_BATCH, Outbox
 from sureloop.tracing.spans import Span, Walk, hashed

@@ -14,7 +14,7 @@ from proof.shop import Ledger, balance, charge, plan, refund, shop
 from sureloop import Limits, ask_person
 from sureloop.errors import ModelError
 from sureloop.events import FORMAT
-from sureloop.models.base import Reply, ToolCall, Usage
+from sureloop.models import Reply, ToolCall, Usage
 from sureloop.testing import Scripted, call, export, faulty
 
 HERE = Path(__file__).parent
