@@ -102,11 +102,11 @@ def test_an_answer_streams_exactly_however_it_is_split(answer, size, escaped):
     assert "".join(heard) == answer
 
 
-async def test_a_reply_ends_where_its_tool_changes():
+async def test_every_call_of_a_reply_is_kept():
     cities = [("weather", "Oslo"), ("weather", "Oslo"), ("weather", "Rome"), ("fly", "Rome")]
     calls = [{"name": name, "arguments": {"city": city}} for name, city in cities]
     reply = await play("chat", json.dumps({"calls": calls}), tool_mode="json")
-    assert [json.loads(call.arguments)["city"] for call in reply.calls] == ["Oslo", "Rome"]
+    assert [(call.tool, json.loads(call.arguments)["city"]) for call in reply.calls] == cities
 
 
 class Search(BaseModel):

@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from sureloop.messages import Message, Reply, Results, ToolCall, ToolSpec, UserMessage
@@ -114,13 +113,7 @@ def prepare(request: Request) -> tuple[str, Sequence[Message], dict[str, Any]]:
 def _messages(request: Request, hint: Nudge) -> Sequence[Message]:
     if not hint.text:
         return request.messages
-
-    def hidden(message: Message) -> bool:
-        if isinstance(message, Results):
-            return message.results[0].call.id in hint.hide
-        return isinstance(message, Reply) and any(call.id in hint.hide for call in message.calls)
-
-    *earlier, last = [m for m in request.messages if not hidden(m)]
+    *earlier, last = request.messages
     return [*earlier, UserMessage(f"{as_plain(last).text}\n\n{hint.text}")]
 
 
@@ -128,13 +121,12 @@ def _schema(request: Request, hint: Nudge) -> dict[str, Any]:
     definitions: dict[str, Any] = {}
     calls = [
         _closed(name={"const": tool.name}, arguments=_embed(_lax(tool), f"t{n}", definitions))
-        for n, tool in enumerate(request.tools)
-        if hint.tools is None or tool.name in hint.tools
+        for n, tool in enumerate(() if hint.answer_only else request.tools)
     ]
     answer = {"type": "string"} if request.output_schema is None else request.output_schema
     choices = [_closed(answer=_embed(answer, "answer", definitions))]
     if calls:
-        count = {"minItems": 1, "maxItems": 1 if hint.single else _MAX_CALLS}
+        count = {"minItems": 1, "maxItems": _MAX_CALLS}
         choices.insert(0, _closed(calls={"type": "array", "items": {"anyOf": calls}} | count))
     return {"anyOf": choices} | ({"$defs": definitions} if definitions else {})
 
@@ -232,7 +224,7 @@ def read(reply: Reply, request: Request) -> Reply:
     said = _parse(_FENCE.sub("", reply.text.strip()))
     calls = said["calls"] if said.keys() == {"calls"} else [said]
     if isinstance(calls, list) and calls and all(map(_is_call, calls)):
-        return replace(reply, text="", calls=_worth_making(calls, request))
+        return replace(reply, text="", calls=tuple(_call(call, request) for call in calls))
     if said.keys() != {"answer"}:
         return replace(
             reply, problem=f"That reply was not in the required form.\n{_format(request)}"
@@ -245,19 +237,6 @@ def read(reply: Reply, request: Request) -> Reply:
 def _is_call(said: Any) -> bool:
     named = isinstance(said, dict) and isinstance(said.get("name"), str)
     return named and said.keys() <= {"name", "arguments"}
-
-
-def _worth_making(said: list[dict[str, Any]], request: Request) -> tuple[ToolCall, ...]:
-    # What follows a change of tool was written without the results that it may depend on.
-    same_tool = takewhile(lambda call: call["name"] == said[0]["name"], said)
-    calls = tuple(dict.fromkeys(_call(call, request) for call in same_tool))
-    # A small model copies the batch of writes that it has just made. The gates would ask a person
-    # about each of them, but the last alone they refuse as repeated.
-    last = request.messages[-1]
-    results = last.results if isinstance(last, Results) else ()
-    landed = {call.id for call in request.calls if call.took_effect}
-    made = {(r.call.tool, r.call.arguments) for r in results if r.call.id in landed}
-    return tuple(call for call in calls if (call.tool, call.arguments) not in made) or calls[-1:]
 
 
 def _call(said: dict[str, Any], request: Request) -> ToolCall:
