@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import random
 import re
 import time
 from abc import abstractmethod
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from sureloop import clock
 from sureloop.concurrency import in_thread, invoke
 from sureloop.errors import Failure, ModelError, UsageError
 from sureloop.messages import Reply, Usage
@@ -168,7 +168,9 @@ class Hosted(RequestWriter):
                     return self._rejected(fault, wasted)
                 if self._switch_to_json(fault, as_json) or self._adapt(fault, body.opening):
                     continue
-                wait = _backoff(retries) if fault.retry_after is None else fault.retry_after
+                wait = fault.retry_after
+                if wait is None:
+                    wait = clock.backoff(retries, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
                 allowed = min(MAX_RETRY_AFTER_SECONDS, request.deadline - time.monotonic())
                 if not fault.temporary or retries == self._retries or wait >= allowed:
                     raise self._explain(fault, endpoint) from None
@@ -313,8 +315,3 @@ class Hosted(RequestWriter):
             case _:
                 line = f"the request was refused ({said}). Check the model and its settings."
         return ModelError(f"{self.name}: {line}", reason)
-
-
-def _backoff(retries: int) -> float:
-    longest = min(FIRST_BACKOFF_SECONDS * 2.0 ** min(retries, 10), MAX_BACKOFF_SECONDS)
-    return random.uniform(longest / 2, longest)

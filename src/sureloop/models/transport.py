@@ -6,10 +6,8 @@ Only a model's first request imports this, because aiohttp is slow to load.
 import asyncio
 import contextlib
 import json
-import math
 import os
 import resource
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 from urllib.request import getproxies, proxy_bypass
@@ -23,7 +21,6 @@ from sureloop.models.faults import Fault, from_response
 from sureloop.models.providers import is_loopback
 from sureloop.models.wire import Body, ReplyReader
 from sureloop.text import loads
-from sureloop.watch import Stopped, Wait, Watch
 
 if TYPE_CHECKING:
     from sureloop.models.hosted import Timeout
@@ -33,25 +30,18 @@ MAX_RESPONSE_BYTES = 128 * 2**20
 LINGER_SECONDS = 0.25
 
 
-class _Client:
-    """What the requests of one event loop share, whatever their model. So it keeps no cookies."""
-
-    def __init__(self) -> None:
-        # Requests queue only when the process would otherwise run out of files, which the store
-        # and the tools need too.
-        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=max(files * 3 // 4, 0), keepalive_timeout=60),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
-        self.watch = Watch()  # For `read` and `total`. aiohttp would set three timers a request.
-
-    async def close(self) -> None:
-        self.watch.close()
-        await self.session.close()
+def _new_session() -> aiohttp.ClientSession:
+    """All models on one event loop share a session, so it keeps no cookies."""
+    # Requests queue only when the process would otherwise run out of file descriptors, which the
+    # store and the tools need too.
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=max(files * 3 // 4, 0), keepalive_timeout=60),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
 
 
-_client = PerLoop(_Client, _Client.close)
+_session = PerLoop(_new_session, aiohttp.ClientSession.close)
 
 
 class _Joined(aiohttp.Payload):
@@ -59,16 +49,11 @@ class _Joined(aiohttp.Payload):
 
     _value: Body
 
-    def __init__(self, body: Body, sending: Callable[[], None]) -> None:
-        super().__init__(body)
-        self._sending = sending
-
     @property
     def size(self) -> int:
         return self._value.size()
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        self._sending()
         await writer.write(self._value.joined())
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
@@ -91,35 +76,27 @@ class Endpoint:
             if proxy and not proxy_bypass(f"{base.host}:{base.port}"):
                 self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}")
         self._timeout = timeout
-        self._to_connect = aiohttp.ClientTimeout(sock_connect=timeout.connect)
+        self._limits = aiohttp.ClientTimeout(
+            total=timeout.total,
+            sock_connect=timeout.connect,
+            sock_read=timeout.read if timeout.read < timeout.total else None,
+        )
 
     async def post(self, headers: dict[str, str], body: Body, reader: ReplyReader) -> None:
         """Give the response to `reader`, or raise a Fault."""
-        client = await _client.get()
-        end = time.monotonic() + self._timeout.total
-        wait = Wait(client.watch, end)
-
-        def wait_on() -> None:
-            wait.move(min(time.monotonic() + self._timeout.read, end))
-
+        session = await _session.get()
         try:
-            with wait:
-                async with client.session.post(
-                    self.url,
-                    data=_Joined(body, wait_on),  # Waiting for a connection is no silence.
-                    headers=headers,
-                    proxy=self._proxy,
-                    timeout=self._to_connect,
-                    allow_redirects=False,
-                ) as response:
-                    await _read(response, reader, wait_on)
-                    if not response.content.is_eof():
-                        wait.move(math.inf)
-                        await _linger(response)
-        except Stopped:
-            if wait.until < end:
-                raise Fault("temporary", f"silent for {self._timeout.read:g} s") from None
-            raise Fault("temporary", f"no whole reply in {self._timeout.total:g} s") from None
+            async with session.post(
+                self.url,
+                data=_Joined(body),
+                headers=headers,
+                proxy=self._proxy,
+                timeout=self._limits,
+                allow_redirects=False,
+            ) as response:
+                await _read(response, reader)
+                if not response.content.is_eof():
+                    await _linger(response)
         except Exception as error:
             if fault := self._network_fault(error):
                 raise fault from None
@@ -139,14 +116,16 @@ class Endpoint:
                 return Fault("unreachable", os.strerror(error.errno or 0).lower() + via)
             case aiohttp.ConnectionTimeoutError():
                 return Fault("unreachable", f"no connection{via} in {self._timeout.connect:g} s")
+            case aiohttp.SocketTimeoutError():
+                return Fault("temporary", f"silent for {self._timeout.read:g} s")
+            case TimeoutError():
+                return Fault("temporary", f"no whole reply in {self._timeout.total:g} s")
             case aiohttp.ClientError() | aiohttp.http.HttpProcessingError() | OSError():
                 return Fault("temporary", f"the connection broke{via}")
         return None
 
 
-async def _read(
-    response: aiohttp.ClientResponse, reader: ReplyReader, wait_on: Callable[[], None]
-) -> None:
+async def _read(response: aiohttp.ClientResponse, reader: ReplyReader) -> None:
     content = response.content
     streamed = response.status == 200 and "event-stream" in response.headers.get("Content-Type", "")
     events = _Events(reader) if streamed else None
@@ -154,8 +133,6 @@ async def _read(
     take = events.feed if events else chunks.append
     try:
         while not (content.at_eof() or (events and events.done)):
-            if not content.is_eof():
-                wait_on()
             take(await content.readany())
             if content.total_bytes > MAX_RESPONSE_BYTES:
                 raise Fault("address", f"a response of over {MAX_RESPONSE_BYTES >> 20} MB")
