@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+import sureloop
+
 PATIENCE = 90
 STYLES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
@@ -28,6 +30,7 @@ class Shell:
             "LANG": "C.UTF-8",
             "TERM": "xterm",
             "LOGNAME": "me",
+            "PYTHONPATH": str(Path(sureloop.__file__).parents[1]),  # The code under test.
         }
         self.started = []
 
