@@ -12,7 +12,7 @@ def svg(result: Eval) -> str:
     """One bar for each variant. It has its own background, so it reads on light and dark pages."""
     names = {variant: visible(variant) for variant in result.variants}
     left = 32 + 8 * max(map(len, names.values()))
-    width, bottom = left + _BAR + 130, _TOP + _ROW * len(names)
+    width, bottom = left + _BAR + 150, _TOP + _ROW * len(names)
     title = f"{visible(result.suite)}: {visible(result.scorers[0])}"
 
     def text(x: float, y: float, words: str, more: str = "") -> str:
@@ -33,8 +33,8 @@ def svg(result: Eval) -> str:
     for row, (variant, name) in enumerate(names.items()):
         stats, y = result.stats(variant), _TOP + _ROW * row + _ROW // 2
         parts.append(text(left - 12, y + 5, name, 'text-anchor="end"'))
-        figure = "no score"
-        if stats.rate is not None:
+        figure = f"{stats.cases} of {len(result.cases)} scored" if stats.cases else "no score"
+        if stats.rate is not None and result.well_scored(variant):
             low, end, high = (left + _BAR * at for at in (stats.low, stats.rate, stats.high))
             parts += [
                 f'<path d="M{left} {y}H{end:.1f}" stroke="#6ea8e8" stroke-width="22"/>',

@@ -1,11 +1,14 @@
 """How a batch of runs went, from their summaries alone."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sureloop.evals.stats import percentile
 from sureloop.lowlevel import Query, StoreSpec, Summary, open_store
+
+_IN_DOUBT = "unknown_outcome"
+_NO_FAILURE = ("running", "waiting", "cancelled", "rejected", "skipped", "repeated")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +18,8 @@ class Pattern:
     name: str  # A status, or a tool.
     detail: str | None  # Its reason, or its outcome.
     count: int  # Of runs, or of calls.
-    rate: float  # Among all runs, or among that tool's calls.
+    among: int  # All runs, or that tool's calls that have an outcome.
+    rate: float  # `count` as a share of `among`.
     runs: int
     p50_seconds: float  # This and the rest are of the whole runs in which it occurs.
     p95_seconds: float
@@ -33,26 +37,59 @@ class Patterns:
     calls: tuple[Pattern, ...]
 
 
-async def find_patterns(store: StoreSpec = None, query: Query | None = None) -> Patterns:
-    """Group the runs that `query` selects, by default all."""
-    runs = await open_store(store).find(query or Query())
-    by_status, by_call = defaultdict(list), defaultdict(list)
-    calls: dict[tuple[str, str], int] = defaultdict(int)
-    calls_of: dict[str, int] = defaultdict(int)
-    for run in runs:
-        by_status[run.status, run.reason].append(run)
+@dataclass
+class Groups:
+    """The runs behind each pattern, newest first."""
+
+    runs: list[Summary]
+    by_status: dict[tuple[str, str | None], list[Summary]]  # By status and reason.
+    by_call: dict[tuple[str, str], dict[str, Summary]]  # By tool and outcome, then by id.
+    calls: Counter[tuple[str, str]]
+
+
+async def group_runs(store: StoreSpec, query: Query) -> Groups:
+    """A child is no run of its own here: its calls count towards the run that it worked for.
+
+    A query for one agent counts that agent's runs, whether or not they are children.
+    """
+    found = {run.id: run for run in await open_store(store).find(query)}
+    groups = Groups([], defaultdict(list), defaultdict(dict), Counter())
+    for run in found.values():
+        top = run
+        while top.parent in found:
+            top = found[top.parent]
+        if top.parent and query.agent is None:
+            continue  # Its parent is older than the batch.
+        if run is top:
+            groups.runs.append(run)
+            groups.by_status[run.status, run.reason].append(run)
         for tool, outcomes in run.outcomes.items():
             for outcome, count in outcomes.items():
-                by_call[tool, outcome].append(run)
-                calls[tool, outcome] += count
-                calls_of[tool] += count
-    statuses = [_pattern(*key, group, len(group), len(runs)) for key, group in by_status.items()]
-    tools = [_pattern(*key, group, calls[key], calls_of[key[0]]) for key, group in by_call.items()]
-    return Patterns(
-        len(runs),
-        tuple(sorted(statuses, key=lambda p: (p.name == "done", -p.count))),
-        tuple(sorted(tools, key=lambda p: (p.detail == "ok", -p.count))),
-    )
+                groups.by_call[tool, outcome][top.id] = top
+                groups.calls[tool, outcome] += count
+    return groups
+
+
+async def find_patterns(store: StoreSpec = None, query: Query | None = None) -> Patterns:
+    """Group the runs that `query` selects, by default all."""
+    groups = await group_runs(store, query or Query())
+    calls_of: Counter[str] = Counter()
+    for (tool, _), count in groups.calls.items():
+        calls_of[tool] += count
+    total = len(groups.runs)
+    statuses = [_pattern(*key, runs, len(runs), total) for key, runs in groups.by_status.items()]
+    calls = [
+        _pattern(*key, list(runs.values()), groups.calls[key], calls_of[key[0]])
+        for key, runs in groups.by_call.items()
+    ]
+    statuses.sort(key=lambda p: (_rank("failed" if p.detail == _IN_DOUBT else p.name), -p.count))
+    calls.sort(key=lambda p: (_rank(p.detail), -p.count))
+    return Patterns(total, tuple(statuses), tuple(calls))
+
+
+def _rank(name: str | None) -> int:
+    """0 for a failure, 1 for what a person chose or has yet to choose, and 2 for a success."""
+    return 2 if name in ("done", "ok") else 1 if name in _NO_FAILURE else 0
 
 
 def _pattern(
@@ -64,6 +101,7 @@ def _pattern(
         name=name,
         detail=detail,
         count=count,
+        among=among,
         rate=count / among,
         runs=len(runs),
         p50_seconds=percentile(seconds, 0.5),

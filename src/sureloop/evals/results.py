@@ -14,6 +14,9 @@ from sureloop.evals.stats import all_pass, sign_test, wilson
 from sureloop.models import Usage
 
 SIGNIFICANCE = 0.05
+# The share of cases that need a score before a rate or a verdict means anything. Errors are
+# seldom random, so the cases that are left are no fair sample.
+MIN_SCORED = 0.9
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,20 @@ class Comparison:
     broken: tuple[str, ...]  # Those of `worse` that always passed, and now never do.
     p_value: float
     within_noise: bool
+    fixed: tuple[str, ...] = ()  # Those of `better` that never passed, and now always do.
+    unscored: int = 0  # Cases that both have, and that at least one has no score for.
+
+    @property
+    def conclusive(self) -> bool:
+        """Whether enough cases have a score on both sides for a verdict."""
+        return self.cases > 0 and self.cases >= MIN_SCORED * (self.cases + self.unscored)
 
     def __str__(self) -> str:
+        if not self.conclusive:
+            return (
+                f"{self.variant} against {self.base}: no verdict, since {self.cases} of "
+                f"{self.cases + self.unscored} cases have a score in both."
+            )
         verdict = "within noise" if self.within_noise else "beyond noise"
         chance = "< 0.001" if self.p_value < 0.001 else f"= {self.p_value:.3f}"
         return (
@@ -111,6 +126,7 @@ class Eval:
     trials_per_case: int
     fingerprint: str = ""  # Of all that was evaluated. An eval continues only while it holds.
     trials: tuple[Trial, ...] = field(default=(), repr=False)
+    damaged: int = 0  # Stored trials that cannot be read. They count as not yet run.
 
     @property
     def planned(self) -> int:
@@ -149,6 +165,11 @@ class Eval:
             c: [t.passed for t in self.trials_of(variant, c) if not t.error] for c in self.cases
         }
         return {case: passes for case, passes in scored.items() if passes}
+
+    def well_scored(self, variant: str) -> bool:
+        """Whether enough of the variant's cases have a score for its pass rate to stand."""
+        scored = len(self._passes(variant))
+        return scored > 0 and scored >= MIN_SCORED * len(self.cases)
 
     def stats(self, variant: str | None = None) -> Stats:
         """The figures of one variant, by default the first."""
@@ -197,7 +218,15 @@ class Eval:
             broken=tuple(case for case in worse if gains[case] == -1),
             p_value=chance,
             within_noise=chance >= SIGNIFICANCE,
+            fixed=tuple(case for case in better if gains[case] == 1),
+            unscored=len(self.cases.keys() & (earlier or self).cases.keys()) - len(gains),
         )
+
+    def changes_since(self, earlier: "Eval") -> list[Comparison]:
+        """Each variant against the one of its name in `earlier`, or against its only one."""
+        if len(self.variants) == len(earlier.variants) == 1:
+            return [self.compare(next(iter(self.variants)), next(iter(earlier.variants)), earlier)]
+        return [self.compare(v, v, earlier) for v in self.variants if v in earlier.variants]
 
     def comparisons(self) -> list[Comparison]:
         """Each further variant against the first."""
@@ -219,10 +248,11 @@ class Eval:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, with the figures worked out. `from_json` reads it back."""
+        comparisons = [vars(c) | {"conclusive": c.conclusive} for c in self.comparisons()]
         figures = {
             "complete": self.complete,
             "stats": {variant: self.stats(variant) for variant in self.variants},
-            "comparisons": self.comparisons(),
+            "comparisons": comparisons,
         }
         return dict(to_jsonable_python(self) | to_jsonable_python(figures))
 
