@@ -1,4 +1,5 @@
 import json
+import socket
 import stat
 import subprocess
 import sys
@@ -15,6 +16,17 @@ def test_the_demo_starts_fresh_and_says_what_it_assumes_and_changes(sh):
         assert "Changed: outbox, email 1 to john@co.com" in text
         assert "Changed: database, jane@co.com: basic, active" in text
     assert stat.S_IMODE((sh.folder / ".sureloop").stat().st_mode) == 0o700
+
+
+def test_a_served_demo_takes_a_port_and_keeps_the_data_that_its_runs_changed(sh):
+    sh("run", "support", "Cancel the subscription for jane@co.com", "--yes")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = sh.start("demo", "--serve", "--port", str(port))
+    assert any(line.startswith(f"http://127.0.0.1:{port}/") for line in server.stdout)
+    server.terminate()
+    assert server.wait() == 0
+    assert "cancelled" in sh("run", "support", "Get details for jane@co.com").stdout
 
 
 def test_only_the_demo_command_approves_unasked(sh):
@@ -48,7 +60,7 @@ def test_orders_prints_its_table(sh):
 
 def test_a_demos_options_carry_over_to_a_second_process(sh):
     request = "Change the address of order A-101 to 5 Harbour Road, Whitby"
-    run = sh.json("run", "orders", request, "--writes", code=3)
+    run = sh.json("run", "orders+writes", request, code=3)
     assert "was changed" in sh("approve", run["id"]).stdout
     sh("export", run["id"], "-o", "run.jsonl")
     assert "the same" in sh("replay", "run.jsonl").stdout

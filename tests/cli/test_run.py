@@ -59,6 +59,16 @@ def test_user_metadata_and_env_file_reach_a_tool(sh):
     assert done.stdout == "ok: ann [7] café\n"
 
 
+def test_an_env_file_is_utf_8_whatever_the_locale(sh):
+    (sh.folder / ".env").write_bytes("# Clés\nDESK_WORD=café €\nLOGNAME=not me\n".encode())
+    (sh.folder / "env.py").write_text(
+        "import os; from desk import agent\n"
+        "open('seen', 'wb').write(os.environb[b'DESK_WORD'] + b', ' + os.environb[b'LOGNAME'])"
+    )
+    sh("run", "env.py", "hi", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert (sh.folder / "seen").read_bytes() == "café €, me".encode()
+
+
 def test_the_same_run_id_does_nothing_twice(sh):
     for _ in range(2):
         sh("run", "desk.py", sh.script(("pay", {"to": "a"})), "--run-id", "mine", "--yes")
@@ -139,7 +149,9 @@ def test_a_failed_run_names_the_cause_and_goes_on_with_another_model(sh):
         (["run", "desk.py", "hi", "--model", "gpt"], "provider:name"),
         (["run", "desk.py", "hi", "--limit", "steps=0"], "greater than 0"),
         (["run", "desk.py", "hi", "--limit", "stpes=2"], "Use: steps"),
-        (["run", "desk.py", "hi", "--faults"], "no use for --faults"),
+        (["demo", "support", "--faults"], "no 'faults' option"),
+        (["run", "orders+write", "hi"], "no 'write' option"),
+        (["demo", "--port", "1"], "needs --serve"),
         (["run", "desk.py", "hi", "--trace-content"], "needs --trace"),
         (["run", "desk.py", "hi", "--store", "desk.py"], "not a Sureloop store"),
         (["chat", "--mcp", "servers.json"], "needs a real model"),

@@ -173,3 +173,25 @@ async def test_a_record_given_as_an_address_is_corrected_and_a_stray_renewal_wai
     assert run.calls[0].outcome == "invalid"
     assert "one email address" in run.calls[0].result
     assert (run.reason, desk.customer("bob@co.com").status) == ("approval", "expired")
+
+
+@pytest.mark.parametrize("note", [None, "", "I checked", {"id": 7}])
+@pytest.mark.parametrize("method", ["send", "update"])
+async def test_a_write_settled_as_having_happened_ends_done(agent, desk, monkeypatch, method, note):
+    real = getattr(Desk, method)
+
+    def lose_the_reply(*args, **kwargs):
+        real(*args, **kwargs)
+        raise ConnectionError
+
+    monkeypatch.setattr(Desk, method, lose_the_reply)
+    run = await agent.run("Cancel jane@co.com and send a confirmation")
+    while run.reason == "approval" or run.reason == "unknown_outcome":
+        ids = run.id, run.pending[0].id
+        if run.reason == "approval":
+            run = await agent.approve(*ids, by="bob")
+        else:
+            run = await agent.settle(*ids, happened=True, result=note, by="bob")
+    assert "Done for jane@co.com, as a person confirmed." in run.result()
+    [mail] = desk.outbox()
+    assert mail.text.startswith("Hello Jane, your basic subscription is cancelled")

@@ -1,4 +1,4 @@
-"""The `sureloop` command. A command imports what is slow to load only once it runs."""
+"""The `sureloop` command. Each command imports its slow dependencies only when it runs."""
 
 import io
 import pkgutil
@@ -9,32 +9,30 @@ import typer
 from typer.core import TyperGroup
 
 from sureloop.cli.loading import read_env
-from sureloop.cli.options import Exit, spread
+from sureloop.cli.options import Exit, with_shared_options
 from sureloop.cli.output import say, say_error
 from sureloop.errors import SureloopError
 
 # Each command is "module:function" in this package, under its heading in the help.
 COMMANDS: dict[str, list[str]] = {
-    "Start": ["demo:demo", "new:new", "start:run", "start:chat"],
+    "Start": ["start:demo", "start:new", "start:run", "start:chat"],
     "Decide": [
         "decide:approve",
         "decide:reject",
         "decide:settle",
         "decide:answer",
         "decide:resume",
-        "end:cancel",
+        "decide:cancel",
     ],
-    "Look": ["look:runs", "look:show", "patterns:report"],
-    "Test": ["evals:eval_", "records:export", "records:replay"],
-    "Operate": [
+    "Look": ["browse:runs", "browse:show", "browse:report"],
+    "Test": ["evals:eval_", "browse:export", "browse:replay"],
+    "Serve": [
         "serve:serve",
-        "mcp:mcp",
-        "recover:recover",
-        "end:delete",
-        "fleet:worker",
-        "fleet:submit",
-        "fleet:copy",
+        "serve:mcp",
+        "serve:worker",
+        "serve:submit",
     ],
+    "Maintain": ["maintain:recover", "maintain:delete", "maintain:copy"],
 }
 
 
@@ -83,7 +81,7 @@ def register(app: typer.Typer, wanted: str | None) -> None:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=_name(entry))
         else:
-            app.command(_name(entry))(spread(command))
+            app.command(_name(entry))(with_shared_options(command))
 
 
 def _name(entry: str) -> str:

@@ -1,7 +1,8 @@
-"""Taking a recorded run further: the four decisions, and `resume`."""
+"""Commands that continue or end a recorded run."""
 
 import contextlib
 import json
+import sys
 from dataclasses import dataclass
 from typing import Annotated, Any, NoReturn
 
@@ -10,9 +11,10 @@ from typer import Argument, Option
 
 from sureloop import DecisionError, Run, UsageError
 from sureloop.cli import options as o
-from sureloop.cli.reopen import agent_for, look_up, store_for
+from sureloop.cli.loading import agent_for, existing_store, look_up, store_for, traced
+from sureloop.cli.output import say_json
 from sureloop.cli.session import Session, Verb
-from sureloop.cli.standing import Commands, exit_code, status_of
+from sureloop.cli.status import Commands, exit_code, run_json, say_status, status_of
 from sureloop.events import Wait
 
 CallArg = Annotated[
@@ -27,8 +29,8 @@ _WHAT = {"approval": "approval", "unknown_outcome": "write in doubt", "handoff":
 
 
 @dataclass
-class Reopening:
-    """The options of every command here."""
+class DecideOptions:
+    """The options of the commands that continue a run."""
 
     by: o.ByOpt = None
     spec: o.AgentOpt = None
@@ -39,11 +41,11 @@ class Reopening:
     trace_content: o.TraceContentOpt = False
 
 
-class Reopened(Session):
+class RecordedSession(Session):
     """A session on a recorded run."""
 
     def __init__(
-        self, prefix: str, given: Reopening, *, yes: bool = False, drive: bool = True
+        self, prefix: str, given: DecideOptions, *, yes: bool = False, drive: bool = True
     ) -> None:
         found = look_up(store_for(given.store, given.spec), prefix)
         self.named, self.root = found.run, found.root
@@ -79,10 +81,10 @@ class Reopened(Session):
         raise UsageError(f"Nothing was decided, because {why}. Give the call's id after the run's.")
 
     def finish(self, verb: Verb) -> NoReturn:
-        self.leave(self.do(self.root.id, verb))
+        self.leave(self.wait_for(self.root.id, verb))
 
     def leave(self, run: Run[Any]) -> NoReturn:
-        run = self.attend(run)
+        run = self.decide_pending(run)
         self.show(run)
         raise typer.Exit(exit_code(run))
 
@@ -95,12 +97,12 @@ def approve(
     ] = False,
     no_drive: NoDriveOpt = False,
     *,
-    given: Reopening,
+    given: DecideOptions,
 ) -> None:
-    """Approve a waiting call, and go on."""
-    s = Reopened(run, given, drive=not no_drive)
+    """Approve a waiting call, and continue the run."""
+    s = RecordedSession(run, given, drive=not no_drive)
     open_now = [p for p in s.named.pending if p.kind == "approval" and not p.expired]
-    if call is None and open_now and s.attended and not yes:
+    if call is None and open_now and s.interactive and not yes:
         s.leave(s.root)
     call_id = s.call("approval", call)
     if call is None and open_now and open_now[0].duplicate_of:
@@ -114,10 +116,10 @@ def reject(
     reason: Annotated[str, Option(metavar="TEXT", help="What the model is told.")] = "",
     no_drive: NoDriveOpt = False,
     *,
-    given: Reopening,
+    given: DecideOptions,
 ) -> None:
-    """Refuse a waiting call, and go on."""
-    s = Reopened(run, given, drive=not no_drive)
+    """Refuse a waiting call, and continue the run."""
+    s = RecordedSession(run, given, drive=not no_drive)
     call_id = s.call("approval", call)
     s.finish(s.agent.reject(s.root.id, call_id, by=s.by, reason=reason, drive=s.drive))
 
@@ -132,15 +134,15 @@ def settle(
     ] = None,
     no_drive: NoDriveOpt = False,
     *,
-    given: Reopening,
+    given: DecideOptions,
 ) -> None:
-    """Say whether a write in doubt happened, and go on."""
+    """Say whether a write in doubt happened, and continue the run."""
     if happened == did_not_happen:
         raise UsageError("Look the write up, then give either --happened or --did-not-happen.")
     value: Any = result
     with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(result or "")
-    s = Reopened(run, given, drive=not no_drive)
+    s = RecordedSession(run, given, drive=not no_drive)
     ids = s.root.id, s.call("unknown_outcome", call)
     s.finish(s.agent.settle(*ids, happened=happened, result=value, by=s.by, drive=s.drive))
 
@@ -151,10 +153,10 @@ def answer(
     text: Annotated[str | None, Argument(metavar="TEXT", help="The answer.")] = None,
     no_drive: NoDriveOpt = False,
     *,
-    given: Reopening,
+    given: DecideOptions,
 ) -> None:
-    """Answer a hand-off, and go on."""
-    s = Reopened(run, given, drive=not no_drive)
+    """Answer a hand-off, and continue the run."""
+    s = RecordedSession(run, given, drive=not no_drive)
     if text is None:
         call, text = None, call
     if text is None or text in (item.id for item in s.named.pending):
@@ -164,9 +166,29 @@ def answer(
 
 
 def resume(
-    run: o.RunArg, limit: o.LimitOpt = None, yes: o.YesOpt = False, *, given: Reopening
+    run: o.RunArg, limit: o.LimitOpt = None, yes: o.YesOpt = False, *, given: DecideOptions
 ) -> None:
-    """Go on after a crash, Ctrl-C, a model failure or a limit."""
+    """Continue a run after a crash, Ctrl-C, a model failure or a limit."""
     limits = o.parse_limits(limit)
-    s = Reopened(run, given, yes=yes)
+    s = RecordedSession(run, given, yes=yes)
     s.finish(s.agent.resume(s.root.id, limits=limits))
+
+
+def cancel(
+    run: o.RunArg,
+    by: o.ByOpt = None,
+    store: o.StoreOpt = None,
+    as_json: o.JsonOpt = False,
+    trace: o.TraceOpt = None,
+    trace_content: o.TraceContentOpt = False,
+) -> None:
+    """End a run. A write that has started finishes."""
+    found = look_up(existing_store(store), run)
+    agent = traced(found.bare_agent(), trace, trace_content)
+    result = agent.cancel_sync(found.run.id, by=o.login() if by is None else by)
+    if result.status == "done":
+        raise UsageError(f"Run {result.id} is already done, so there is nothing to cancel.")
+    if as_json:
+        say_json(run_json(result))
+    else:
+        say_status(result, found.commands(), sys.stdout)

@@ -2,6 +2,7 @@
 
 import getpass
 import inspect
+import json
 import os
 from collections.abc import Callable
 from enum import IntEnum
@@ -15,7 +16,7 @@ from sureloop import Limits, UsageError
 
 class Exit(IntEnum):
     DONE = 0
-    DIFFERS = 1  # A check ran and did not pass.
+    CHECK_FAILED = 1
     USAGE = 2
     WAITING = 3
     HALTED = 4
@@ -52,19 +53,23 @@ StoreOpt = Annotated[
     ),
 ]
 UserOpt = Annotated[
-    str | None, Option("--user", "-u", metavar="USER", help="Whom the agent acts for.")
+    str | None, Option("--user", "-u", metavar="USER", help="The user that the agent acts for.")
 ]
 ByOpt = Annotated[
     str | None, Option("--by", metavar="NAME", help="Who decides. By default your login name.")
 ]
 YesOpt = Annotated[bool, Option("--yes", "-y", help="Approve the run's calls without asking.")]
-JsonOpt = Annotated[bool, Option("--json", help="Print JSON alone, and ask nothing.")]
+ConfirmedOpt = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
+JsonOpt = Annotated[bool, Option("--json", help="Print only JSON, and ask no questions.")]
 LimitOpt = Annotated[
     list[str] | None,
     Option("--limit", metavar="NAME=N", help="Change a limit, as in steps=50. May be repeated."),
 ]
 ConversationOpt = Annotated[
-    str | None, Option(metavar="ID", help="Start or go on with this conversation.")
+    str | None, Option(metavar="ID", help="Start or continue this conversation.")
+]
+PortOpt = Annotated[
+    int | None, Option(min=0, max=65535, help="By default 8421, or a free port if that is taken.")
 ]
 McpOpt = Annotated[
     Path | None, Option("--mcp", metavar="FILE", help="Add the tools of an mcpServers JSON file.")
@@ -76,20 +81,9 @@ TraceContentOpt = Annotated[
     bool, Option("--trace-content", help="Put requests, arguments and results in the traces.")
 ]
 
-IssuesOpt = Annotated[
-    Path | None,
-    Option(
-        "--issues",
-        metavar="FILE",
-        help="The triage demo: load the output of gh issue list --json.",
-    ),
-]
-FaultsOpt = Annotated[bool, Option("--faults", help="The triage demo: inject errors and timeouts.")]
-WritesOpt = Annotated[bool, Option("--writes", help="The orders demo: allow a change of address.")]
 
-
-def spread(command: Callable[..., None]) -> Callable[..., None]:
-    """The command for typer. Its parameter `given`, a dataclass, becomes an option a field."""
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Let commands share options: each field of the dataclass parameter `given` becomes one."""
     own = dict(inspect.signature(command).parameters)
     if "given" not in own:
         return command
@@ -102,6 +96,13 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (own | shared).values()]
     vars(flat)["__signature__"], flat.__doc__ = inspect.Signature(parameters), command.__doc__
     return flat
+
+
+def parse_json(name: str, text: str, example: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise UsageError(f"{name} must be JSON, as in '{example}'.") from None
 
 
 def parse_limits(given: list[str] | None) -> Limits | None:
@@ -119,7 +120,7 @@ def parse_limits(given: list[str] | None) -> Limits | None:
 
 
 def flags(**given: object) -> list[str]:
-    """Options as they would be typed, for a command that is to behave like this one."""
+    """Turn option values back into arguments, for a command that we print."""
     typed = []
     for name, value in given.items():
         if value:

@@ -1,9 +1,12 @@
-"""Printing. All text is escaped here, so no control character reaches a terminal."""
+"""Printing, and asking at the terminal. All text is escaped here before it is printed."""
 
 import functools
 import json
+import os
 import re
+import select
 import sys
+import termios
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 
 Part = str | tuple[str, str]  # Text, perhaps with a rich style. It is never read as markup.
 
-_STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @functools.cache
@@ -45,13 +48,13 @@ def note(*parts: Part) -> None:
     say(*parts, file=sys.stderr)
 
 
-def prose(text: str) -> str:
-    """Spell out only what steers a terminal. An answer needs its joiners and no-break spaces."""
-    return _STEERING.sub(lambda match: visible(match[0]), text.replace("\r\n", "\n"))
+def safe_answer(text: str) -> str:
+    """Escape only what controls a terminal. An answer needs its joiners and no-break spaces."""
+    return _CONTROL.sub(lambda match: visible(match[0]), text.replace("\r\n", "\n"))
 
 
 def say_answer(text: str) -> None:
-    print(prose(text), flush=True)
+    print(safe_answer(text), flush=True)
 
 
 def say_wrapped(label: Part, text: Part, file: TextIO | None = None, *, margin: Part = "") -> None:
@@ -76,7 +79,7 @@ def say_json(value: Any, *, indent: int | None = 2) -> None:
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
-    """Print aligned columns, one line a row. On a terminal, the last is cut off at the edge."""
+    """Print aligned columns. On a terminal, the last column is cut off at the edge."""
     table: list[Sequence[Part]] = [[(title, "bold") for title in header], *rows]
     cells = [[(one_line(text), style) for text, style in map(_pair, row)] for row in table]
     widths = [max(len(text) for text, _ in column) + 2 for column in zip(*cells, strict=True)]
@@ -92,7 +95,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
 
 
 def one_line(text: str, limit: int | None = None) -> str:
-    """Text that cannot pass itself off as further lines of ours."""
+    """Escape line breaks too, so that the text cannot imitate lines of our output."""
     if limit is not None and len(text) > limit:
         text = text[: limit - 1] + "…"
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
@@ -111,3 +114,35 @@ def _pair(part: Part) -> tuple[str, str]:
 
 def _plain(parts: Iterable[Part]) -> str:
     return "".join(_pair(part)[0] for part in parts)
+
+
+def can_ask() -> bool:
+    """Whether somebody is there to see a question, and to type."""
+    return os.isatty(0) and sys.stderr.isatty()
+
+
+def ask(prompt: str) -> str | None:
+    """Read a line at the terminal, or None at Ctrl-D."""
+    # A stray "y" must not answer a question that had not yet been shown.
+    ended = False
+    while not ended and select.select([0], [], [], 0)[0]:
+        ended = not os.read(0, 4096)
+    termios.tcflush(0, termios.TCIFLUSH)
+    say(prompt, file=sys.stderr, end="")
+    # Python would miss a Ctrl-C that arrives just before it blocks, so it blocks only briefly.
+    while not ended and not select.select([0], [], [], 0.1)[0]:
+        pass
+    if not ended and (line := sys.stdin.buffer.readline()):
+        return line.decode(sys.stdin.encoding, errors="replace").strip()
+    note()
+    return None
+
+
+def choose(question: str, *choices: str) -> str:
+    """Ask until one is chosen, by name or first letter. Ctrl-D picks the last choice."""
+    menu = " / ".join(f"[{choice[0]}]{choice[1:]}" for choice in choices)
+    while (typed := ask(f"{question} {menu}: ")) is not None:
+        for choice in choices:
+            if typed.lower() in (choice, choice[0]):
+                return choice
+    return choices[-1]

@@ -1,5 +1,7 @@
-"""`sureloop serve`: the web console and the HTTP API."""
+"""Commands that serve agents to others: `serve`, `mcp`, `worker`, and `submit` for workers."""
 
+import asyncio
+import contextlib
 import errno
 import ipaddress
 import os
@@ -9,48 +11,56 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 from urllib.parse import quote
 
+import typer
 from typer import Argument, Option
 
-from sureloop import Agent
-from sureloop.cli import options
-from sureloop.cli.agents import Setup, demo_of, existing_store
-from sureloop.cli.output import note, say
-from sureloop.demos import Options
-from sureloop.errors import UsageError, needs_extra
-from sureloop.lowlevel import run_sync
+from sureloop import Agent, UsageError, demos
+from sureloop.cli import options as o
+from sureloop.cli.loading import AgentOptions, demo_of, existing_store, load_agent, user_of
+from sureloop.cli.output import note, say, say_json
+from sureloop.cli.session import Session
+from sureloop.cli.status import Commands, exit_code, run_json
+from sureloop.errors import needs_extra
+from sureloop.lowlevel import SQLiteStore, run_sync
 
 HOST, PORT = "127.0.0.1", 8421
 REQUEST_GRACE_SECONDS = 5
+
+TemporalOpt = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="Also TEMPORAL_ADDRESS. By default localhost:7233."),
+]
+QueueOpt = Annotated[
+    str, Option(metavar="NAME", help="Separates fleets that share a Temporal namespace.")
+]
 
 
 def serve(
     agents: Annotated[
         list[str] | None,
-        Argument(metavar="[AGENT]...", help=f"{options.AGENT_HELP} With none, it only shows runs."),
+        Argument(metavar="[AGENT]...", help=f"{o.AGENT_HELP} With none, it only shows runs."),
     ] = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = HOST,
-    port: Annotated[
-        int | None, Option(min=0, max=65535, help=f"By default {PORT}, or else any that is free.")
-    ] = None,
+    port: o.PortOpt = None,
     allow_host: Annotated[
         list[str] | None, Option(metavar="NAME", help="Another name that browsers reach it by.")
     ] = None,
     user: Annotated[
         str | None,
-        Option("--user", "-u", metavar="USER", help="Who starts runs and decides. By default you."),
+        Option("--user", "-u", metavar="USER", help="Who starts runs and decides in the console."),
     ] = None,
     no_drive: Annotated[
         bool, Option("--no-drive", help="Leave the driving of runs to workers.")
     ] = False,
     *,
-    given: Setup,
+    given: AgentOptions,
 ) -> None:
     """Open the web console and the HTTP API.
 
     It prints a link that holds a new token. Set SURELOOP_TOKEN to keep one across restarts.
     """
     specs: list[str | None] = [*dict.fromkeys(agents)] if agents else [None] if given.mcp else []
-    if not specs and (no_drive or given != Setup(store=given.store)):
+    if not specs and (no_drive or given != AgentOptions(store=given.store)):
         raise UsageError(
             "With no AGENT the console only shows runs. Name one, or drop that option."
         )
@@ -81,9 +91,9 @@ def serve_agents(
         *agents,
         store=opened if store or not agents else None,
         token=os.environ.get("SURELOOP_TOKEN") or None,
-        operator=user or (first.user if first else options.login()),
+        operator=user or (first.user if first else o.login()),
         hosts=[host, *hosts],
-        examples=first.requests(Options()) if first and len(agents) == 1 else (),
+        examples=first.requests(demos.Options()) if first and len(agents) == 1 else (),
         drive=drive,
     )
     config = uvicorn.Config(
@@ -116,12 +126,106 @@ def listen(host: str, port: int | None) -> socket.socket:
     try:
         listener = socket.create_server((host, PORT if port is None else port), family=family)
     except TypeError:  # How a socket refuses a name that it cannot encode.
-        raise UsageError(f"{host!r} is no host name. Choose another --host.") from None
+        raise UsageError(f"{host!r} is not a host name. Choose another --host.") from None
     except OSError as error:
         if port is None and error.errno == errno.EADDRINUSE:
             return listen(host, 0)
         why = str(error.strerror).partition(" (while")[0]
         raise UsageError(f"Cannot listen there: {why}. Choose another --host or --port.") from None
-    # asyncio sets this only on sockets of its own making. Without it, each reply waits 40 ms.
+    # asyncio sets this only on sockets that it creates. Without it, each reply waits 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     return listener
+
+
+def mcp(
+    agent: o.AgentArg,
+    model: o.ModelOpt = None,
+    store: o.StoreOpt = None,
+    user: o.UserOpt = None,
+    inbox: Annotated[
+        str | None, Option(metavar="URL", help="The console's address, to name to the client.")
+    ] = None,
+    trace: o.TraceOpt = None,
+    trace_content: o.TraceContentOpt = False,
+) -> None:
+    """Offer an agent to an MCP client over stdio. The client can never approve."""
+    from sureloop.mcp import as_server
+
+    loaded = load_agent(agent, model=model, store=store, trace=trace, trace_content=trace_content)
+    # The client chose this folder, so the person who decides must be told where the store is.
+    flags = ["--store", loaded.store.place] if isinstance(loaded.store, SQLiteStore) else []
+    as_server(loaded, user=user_of(loaded, user), inbox=inbox, flags=flags).run()
+
+
+def worker(
+    specs: Annotated[list[str], Argument(metavar="AGENT...", help=o.AGENT_HELP)],
+    temporal: TemporalOpt = None,
+    queue: QueueOpt = "sureloop",
+    at_once: Annotated[
+        int, Option(min=1, metavar="N", help="Runs at a time for each agent.")
+    ] = 200,
+    *,
+    given: AgentOptions,
+) -> None:
+    """Drive the runs that Temporal hands out, until stopped."""
+    from sureloop.temporal import Fleet
+
+    agents = [given.load(spec) for spec in specs]
+
+    def ready() -> None:
+        for agent in agents:
+            note(f"Working for {agent.name} on {agent.store.place}.")
+
+    async def work() -> None:
+        loop, fleet = asyncio.get_running_loop(), Fleet(temporal, queue=queue)
+        working = asyncio.create_task(fleet.work(*agents, at_once=at_once, ready=ready))
+        signals = signal.SIGINT, signal.SIGTERM
+
+        def stop() -> None:
+            for number in signals:
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_DFL)
+            note("Stopping once started writes have finished. A second signal does not wait.")
+            working.cancel()
+
+        for number in signals:
+            loop.add_signal_handler(number, stop)
+        with contextlib.suppress(asyncio.CancelledError):
+            await working
+
+    asyncio.run(work())
+
+
+def submit(
+    spec: o.AgentArg,
+    text: Annotated[str, Argument(help="The request.", show_default=False)],
+    wait: Annotated[bool, Option("--wait", help="Wait until it ends or needs a person.")] = False,
+    store: o.StoreOpt = None,
+    temporal: TemporalOpt = None,
+    queue: QueueOpt = "sureloop",
+    user: o.UserOpt = None,
+    as_json: o.JsonOpt = False,
+    limit: o.LimitOpt = None,
+    run_id: Annotated[
+        str | None, Option(metavar="ID", help="Your own id. The same one again starts nothing.")
+    ] = None,
+    conversation: o.ConversationOpt = None,
+) -> None:
+    """Record a run for a worker to drive, and print its id."""
+    from sureloop.temporal import Fleet
+
+    agent, fleet = load_agent(spec, store=store, quiet=True), Fleet(temporal, queue=queue)
+    user, limits = user_of(agent, user), o.parse_limits(limit)
+    run = fleet.submit_sync(
+        agent, text, user=user, run_id=run_id, conversation=conversation, limits=limits
+    )
+    if wait:
+        session = Session(agent, Commands(agent.store), as_json=as_json)
+        if not as_json:
+            note((f"Waiting for run {run.id}. Ctrl-C leaves it to the workers.", "dim"))
+        session.show(run := session.wait_for(run.id, fleet.wait(agent, run.id)))
+        raise typer.Exit(exit_code(run))
+    if as_json:
+        say_json(run_json(run))
+    else:
+        say(run.id)

@@ -1,22 +1,27 @@
-"""Starting runs: `run` and `chat`."""
+"""Commands that start something: `run`, `chat`, `demo` and `new`."""
 
 import contextlib
-import json
+import os
+import shlex
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from sureloop import SureloopError, UsageError
+from sureloop import Pending, Run, SureloopError, UsageError, demos
 from sureloop.cli import options as o
-from sureloop.cli.agents import Setup
-from sureloop.cli.output import note, say_error
-from sureloop.cli.session import Interrupted, Session
-from sureloop.cli.standing import Commands, exit_code
-from sureloop.lowlevel import MAX_TEXT_CHARS, new_run_id
+from sureloop.cli.loading import AgentOptions, load_agent, model_line
+from sureloop.cli.output import note, say, say_error, say_json, say_wrapped
+from sureloop.cli.session import Interrupted, Session, Verb
+from sureloop.cli.status import Commands, exit_code, program, run_json, say_pending
+from sureloop.lowlevel import MAX_TEXT_CHARS, new_run_id, run_sync
+
+DEMO_APPROVER = "demo"
+_DOTFILES = ("env.example", "gitignore")  # Stored without their dot, so that builds include them.
 
 OptionalAgentArg = Annotated[
     str | None, Argument(metavar="AGENT", help=f"{o.AGENT_HELP} Optional with --mcp.")
@@ -24,10 +29,9 @@ OptionalAgentArg = Annotated[
 
 
 @dataclass
-class Starting(Setup):
-    """The options of both commands."""
+class RunOptions(AgentOptions):
+    """The options of the commands that start runs."""
 
-    issues: o.IssuesOpt = None
     user: o.UserOpt = None
     yes: o.YesOpt = False
     by: o.ByOpt = None
@@ -36,7 +40,7 @@ class Starting(Setup):
     conversation: o.ConversationOpt = None
 
     def session(self, spec: str | None) -> Session:
-        agent = self.load(spec, self.issues)
+        agent = self.load(spec)
         flags = o.flags(trace=self.trace, trace_content=self.trace_content)
         commands = Commands(agent.store, flags)
         return Session(agent, commands, by=self.by, yes=self.yes, as_json=self.as_json)
@@ -51,10 +55,11 @@ def run(
         str | None, Option(metavar="ID", help="Your own id. The same one again resumes that run.")
     ] = None,
     metadata: Annotated[
-        str | None, Option(metavar="JSON", help="Recorded, and given to tools.")
+        str | None,
+        Option(metavar="JSON", help="Data to record with the run and give to its tools."),
     ] = None,
     *,
-    given: Starting,
+    given: RunOptions,
 ) -> None:
     """Run an agent on one request."""
     if given.mcp and text is None:
@@ -63,10 +68,7 @@ def run(
         raise UsageError('Give an agent and a request: sureloop run AGENT "TEXT".')
     if text == "-":
         text = next(_piped(whole=True), "")
-    try:
-        data = None if metadata is None else json.loads(metadata)
-    except (ValueError, RecursionError):
-        raise UsageError("""--metadata must be JSON, as in '{"ticket": 7}'.""") from None
+    data = None if metadata is None else o.parse_json("--metadata", metadata, '{"ticket": 7}')
     limits, session = o.parse_limits(given.limit), given.session(spec)
     result = session.start(
         text, given.user, run_id, conversation=given.conversation, metadata=data, limits=limits
@@ -75,31 +77,32 @@ def run(
     raise typer.Exit(exit_code(result))
 
 
-def chat(spec: OptionalAgentArg = None, *, given: Starting) -> None:
+def chat(spec: OptionalAgentArg = None, *, given: RunOptions) -> None:
     """Talk with an agent. Each line is a run of one conversation."""
     limits, session = o.parse_limits(given.limit), given.session(spec)
     session.json_indent = None
     conversation = new_run_id() if given.conversation is None else given.conversation
-    if session.attended:
+    if session.interactive:
         note("Talking with ", (session.agent.name, "bold"), ". Ctrl-D ends the conversation.")
     codes = []
-    for text in filter(None, _typed() if session.attended else _piped(whole=False)):
+    for text in filter(None, _typed() if session.interactive else _piped(whole=False)):
         try:
             result = session.start(text, given.user, conversation=conversation, limits=limits)
             session.show(result)
             codes.append(exit_code(result))
         except (SureloopError, Interrupted) as error:
-            if not session.attended:
+            if not session.interactive:
                 raise
             if isinstance(error, SureloopError):
                 say_error(error)
     if codes and session.commands.possible and not given.as_json:
-        same = {name: getattr(given, name) for name in ("model", "user", "mcp", "faults", "writes")}
-        options = o.flags(conversation=conversation, **same)
+        options = o.flags(
+            conversation=conversation, model=given.model, user=given.user, mcp=given.mcp
+        )
         options += [word for limit in given.limit or () for word in ("--limit", limit)]
         again = session.commands.line("chat", *([spec] if spec else []), options=options)
-        note("To go on with this conversation:\n", (f"  {again}", "cyan"))
-    raise typer.Exit(o.Exit.DONE if session.attended else max(codes, default=o.Exit.DONE))
+        note("To continue this conversation:\n", (f"  {again}", "cyan"))
+    raise typer.Exit(o.Exit.DONE if session.interactive else max(codes, default=o.Exit.DONE))
 
 
 def _typed() -> Iterator[str]:
@@ -123,3 +126,116 @@ def _piped(*, whole: bool) -> Iterator[str]:
                 yield text if len(text) > MAX_TEXT_CHARS else text.strip()
     except (UnicodeError, OSError):
         raise UsageError("Cannot read standard input. Send UTF-8 text.") from None
+
+
+class _DemoSession(Session):
+    """With nobody to ask, it decides by itself. That is safe because the data is fictional."""
+
+    def decision(self, run: Run[Any], item: Pending) -> Verb | None:
+        if self.interactive or item.kind == "unknown_outcome":
+            return super().decision(run, item)
+        if not self.as_json:
+            say_pending(run, item, self.file)
+        ids = run.id, item.id
+        if item.kind == "handoff":
+            text = self.demo.handoff_answer if self.demo else ""
+            return self.agent.answer(*ids, text, by=self.by) if text else None
+        if item.duplicate_of:
+            return self.agent.reject(*ids, by=self.by, reason="It has been done already.")
+        return self.agent.approve(*ids, by=self.by)
+
+
+def demo(
+    name: Annotated[str, Argument(metavar="NAME", help=f"{', '.join(demos.NAMES)}.")] = "support",
+    serve: Annotated[bool, Option("--serve", help="Open the web console on it instead.")] = False,
+    port: o.PortOpt = None,
+    issues: Annotated[
+        Path | None, Option(metavar="FILE", help="triage: load the output of gh issue list --json.")
+    ] = None,
+    faults: Annotated[bool, Option("--faults", help="triage: inject errors and timeouts.")] = False,
+    writes: Annotated[bool, Option("--writes", help="orders: allow a change of address.")] = False,
+    model: o.ModelOpt = None,
+    store: o.StoreOpt = None,
+    user: o.UserOpt = None,
+    yes: o.YesOpt = False,
+    as_json: o.JsonOpt = False,
+    trace: o.TraceOpt = None,
+    trace_content: o.TraceContentOpt = False,
+) -> None:
+    """Run a sample application on fresh data. It needs no key."""
+    if port is not None and not serve:
+        raise UsageError("--port needs --serve.")
+    spec = name + "+faults" * faults + "+writes" * writes
+    name, options = demos.parse(spec) or (name, demos.Options())
+    chosen = demos.load(name)
+    if issues and "issues" not in chosen.accepts:
+        raise UsageError(f"The {name} demo has no use for --issues. Leave it out.")
+    # The console lists earlier runs, so it keeps the data that those runs changed.
+    options = replace(options, fresh=not serve, issues=issues)
+    tracing: dict[str, Any] = {"trace": trace, "trace_content": trace_content}
+    agent = load_agent(spec, model=model, store=store, demo_options=options, quiet=True, **tracing)
+    tell = note if as_json else say
+    tell((model_line(agent.origin["model"]), "dim"))
+    if serve:
+        from sureloop.cli.serve import serve_agents
+
+        return serve_agents([agent], port=port, user=user)
+    commands = Commands(agent.store, o.flags(**tracing))
+    session = _DemoSession(agent, commands, yes=yes, as_json=as_json, file=sys.stdout)
+    requests = chosen.requests(options)
+    if not session.interactive:
+        session.by = DEMO_APPROVER
+        if requests and chosen.live:
+            tell((f'With no terminal to ask at, the demo approves as "{DEMO_APPROVER}".', "dim"))
+    tell((chosen.summary, "bold"))
+    as_expected = run_sync(chosen.cases(agent, tell))
+    runs = []
+    for number, text in enumerate(requests, 1):
+        before = chosen.world(agent)
+        if not as_json:
+            say("\n", (f"[{number}/{len(requests)}] ", "dim"), (text, "bold cyan"))
+        runs.append(session.start(text, user))
+        if not as_json:
+            session.show(runs[-1])
+            for change in (changes := demos.changes(before, chosen.world(agent))):
+                say_wrapped(("Changed: ", "bold green"), (change, "green"))
+            if before and not changes:
+                say(("Nothing changed.", "dim"))
+    if as_json:
+        say_json([run_json(run) for run in runs])
+    else:
+        say("\nTry next:")
+        say((f"  {commands.line('chat', spec, options=o.flags(model=model))}", "cyan"))
+        say((f"  {commands.line('show', runs[-1].id) if runs else commands.line('runs')}", "cyan"))
+    worst = max(map(exit_code, runs), default=o.Exit.DONE)
+    raise typer.Exit(worst if as_expected else o.Exit.CHECK_FAILED)
+
+
+def new(
+    folder: Annotated[Path, Argument(metavar="NAME", help="A folder that is new or empty.")],
+) -> None:
+    """Write a small project: an agent, tests and evals."""
+    name = "".join(c if c.isalnum() or c in "-_." else "-" for c in folder.resolve().name)
+    files = {
+        f"{'.' * (source.stem in _DOTFILES)}{source.stem}": source.read_text("utf-8")
+        for source in sorted(Path(__file__).with_name("template").glob("*.txt"))
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # A fresh repository or virtual environment leaves a folder as good as empty.
+        if taken := [p for p in folder.iterdir() if p.name in files or p.name[0] != "."]:
+            raise UsageError(f"{folder} already holds {taken[0].name}. Choose another name.")
+        for file, text in files.items():
+            (folder / file).write_text(text.replace("__NAME__", name[:60]), encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write {folder}: {error.strerror}. Choose another name.") from None
+    say(
+        "Wrote ", (str(folder), "bold"), ": an agent, its tests and its evals. Try it, with no key:"
+    )
+    sureloop = shlex.quote(os.path.abspath(typed) if os.sep in (typed := program()) else typed)
+    for command in (
+        f"cd {shlex.quote(str(folder))}",
+        f"{sureloop} run agent.py 'Refund $5 on A-100'",
+        f"{sureloop} eval evals.py",
+    ):
+        say((f"  {command}", "cyan"))

@@ -1,4 +1,4 @@
-"""Four small applications, and what a command line needs in order to run one."""
+"""Small sample applications, and what the command line needs in order to run one."""
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from sureloop.models import Model
 
 NAMES = ("support", "troubleshoot", "orders", "triage")
+VARIANTS = ("faults", "writes")  # The options that can follow a name, as in "orders+writes".
 
 
 @dataclass(frozen=True)
 class Options:
-    """How a demo is set up. To go on with a run, give `faults` and `writes` as it had them."""
+    """How a demo is set up."""
 
     fresh: bool = False  # Put the data back as it shipped.
     issues: Path | None = None  # triage: load these issues in place of the present ones.
@@ -60,6 +61,17 @@ def load(name: str) -> Demo:
         raise UsageError(f"There is no demo {name!r}. Choose from: {', '.join(NAMES)}.")
     demo: Demo = importlib.import_module(f"{__name__}.{name}").demo
     return demo
+
+
+def parse(spec: str | None) -> tuple[str, Options] | None:
+    """Split "orders+writes" into a demo's name and options. None if it does not name a demo."""
+    name, *variants = (spec or "").split("+")
+    if name not in NAMES or not all(map(str.isidentifier, variants)):
+        return None
+    for variant in variants:
+        if variant not in VARIANTS or variant not in load(name).accepts:
+            raise UsageError(f"The {name} demo has no {variant!r} option. Leave it out.")
+    return name, Options(faults="faults" in variants, writes="writes" in variants)
 
 
 def changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:

@@ -20,7 +20,7 @@ def transaction(path: Path, *, write: bool = False) -> Iterator[sqlite3.Connecti
 def set_up(
     path: Path, tables: dict[str, str], fill: Callable[[sqlite3.Connection], None], *, fresh: bool
 ) -> None:
-    """Make the tables anew and fill them, all or nothing. Unless `fresh`, keep what is there."""
+    """Create and fill the tables in one transaction. Unless `fresh`, keep what is there."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with transaction(path, write=True) as db:

@@ -1,4 +1,4 @@
-"""Rules in a model's place. They act only on a request of which they can place every word."""
+"""Rules that stand in for a model. They act only if they understand every word of a request."""
 
 import re
 from dataclasses import dataclass
@@ -78,17 +78,27 @@ def decide(request: Request) -> ToolCall | list[ToolCall] | str:
         return [call("update_subscription", email=email, action=task.action) for email in emails]
     if notify and not made("notify_customer"):
         latest = made("update_subscription") or made("get_user_details")
+        # A change that a person settled has only their note as its result, so look the facts up.
+        if settled := [c for c in latest if c.via == "settle" and c.took_effect]:
+            lookups = [c for c in made("get_user_details") if c.step > settled[0].step]
+            if not lookups:
+                return [call("get_user_details", email=c.args["email"]) for c in settled]
+            latest = [c for c in latest if c not in settled] + lookups
         known = {c.args["email"]: c.result for c in latest if c.outcome == "ok"}
         if mails := [
             call("notify_customer", email=email, message=task.message or letter(known[email], task))
             for email in (known if latest else emails)
         ]:
             return mails
-    return "\n".join(
-        c.result if c.outcome == "ok" else f"Not done for {c.args.get('email')}: {c.result}"
-        for c in request.calls
-        if c.tool != "search_users"
-    )
+    return "\n".join(outcome_line(c) for c in request.calls if c.tool != "search_users")
+
+
+def outcome_line(made: Call) -> str:
+    if made.outcome != "ok":
+        return f"Not done for {made.args.get('email')}: {made.result}"
+    if made.via == "settle":
+        return f"Done for {made.args['email']}, as a person confirmed. {made.result or ''}".strip()
+    return str(made.result)
 
 
 def letter(details: str, task: Task) -> str:
@@ -131,14 +141,14 @@ def parse(text: str) -> Task:
             raise Unclear(f"Give one {name} at a time.")
         if values:
             filters[name] = values.pop()
-    if unplaced := " ".join(word for word in rest if word not in filters.values()):
-        filters["text"] = unplaced  # Perhaps a name.
+    if unknown_words := " ".join(word for word in rest if word not in filters.values()):
+        filters["text"] = unknown_words  # Perhaps a name.
 
     writes = actions or intents & {"remind", "confirm", "send"}
     if not intents or (asks and writes) or (message and "send" not in intents):
         raise Unclear("I could not parse that request.")
-    if emails and unplaced:
-        raise Unclear(f'I could not parse "{unplaced}".')
+    if emails and unknown_words:
+        raise Unclear(f'I could not parse "{unknown_words}".')
     if emails and actions and new_plan and "switch" not in intents:
         raise Unclear("Ask for one change at a time.")
     if len(actions) > 1 or (len(emails) > 1 and writes and len(intents - {"send"}) > 1):

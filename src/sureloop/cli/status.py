@@ -1,4 +1,4 @@
-"""How a run stands: what it waits for, and the commands that take it further."""
+"""Showing a run's status: what it waits for, and the commands that continue it."""
 
 import json
 import os
@@ -43,7 +43,7 @@ class Commands:
     """Command lines that work when pasted into the shell that this command was typed in."""
 
     def __init__(self, store: Store, flags: Sequence[str] = ()) -> None:
-        self.possible = store.place != MEMORY
+        self.possible = store.place != MEMORY  # No later command can open a store in memory.
         self.flags = list(flags)  # What a command that drives needs besides the store.
         self._program = program()
         self._store = [] if _is_default(store) else ["--store", store.place]
@@ -74,15 +74,15 @@ class Commands:
 def program() -> str:
     """What to type for `sureloop` in this folder."""
     script = Path(sys.executable).with_name("sureloop")
-    # make and uv put the command on PATH only for as long as they run.
-    lent = "MAKELEVEL" in os.environ or "UV_RUN_RECURSION_DEPTH" in os.environ
-    if not script.exists() or (shutil.which("sureloop") and not lent):
+    # make and uv put the command on PATH only while they run.
+    temporary = "MAKELEVEL" in os.environ or "UV_RUN_RECURSION_DEPTH" in os.environ
+    if not script.exists() or (shutil.which("sureloop") and not temporary):
         return "sureloop"
     return str(script.relative_to(Path.cwd()) if Path.cwd() in script.parents[1:] else script)
 
 
 def _is_default(store: Store) -> bool:
-    # SURELOOP_STORE may be set for this one command. It is relied on only to hold a password.
+    # SURELOOP_STORE may be set for this command only, so we rely on it just to hide a password.
     usual = not isinstance(store, SQLiteStore) or store.place == os.path.realpath(DEFAULT_PATH)
     return usual and store.place == open_store().place
 
@@ -139,8 +139,8 @@ def say_pending(run: Run[Any], item: Pending, file: TextIO) -> None:
         row("", f"DUPLICATE: the same as call {item.duplicate_of}, which took effect.", "bold red")
 
 
-def say_standing(run: Run[Any], commands: Commands, file: TextIO) -> None:
-    """Say why a run is not done, and how to go on."""
+def say_status(run: Run[Any], commands: Commands, file: TextIO) -> None:
+    """Say why a run is not done, and how to continue it."""
     text, colour = status_of(run)
     if run.status == "stopped" and run.reason:
         text = f"stopped at its limit, {run.reason}={getattr(run.limits, run.reason):g}"
@@ -150,22 +150,22 @@ def say_standing(run: Run[Any], commands: Commands, file: TextIO) -> None:
     for item in run.pending:
         say_pending(run, item, file)
         lines = commands.to_decide(run, item) if commands.possible else []
-        say(("  └ ", "yellow"), "To go on:" if lines else "", file=file)
+        say(("  └ ", "yellow"), "To continue:" if lines else "", file=file)
         for line in lines:
             say((f"    {line}", "cyan"), file=file)
     if run.status in ("done", "cancelled"):
         return
     if not commands.possible:
-        say("Its store was in memory, so it cannot go on. Give --store a path.", file=file)
+        say("Its store was in memory, so it cannot be continued. Give --store a path.", file=file)
     elif run.status != "waiting":
-        when = _WHEN.get(run.reason or run.status, "Its work is kept. To go on:")
-        say(when, "\n", (f"  {commands.to_resume(run)}", "cyan"), file=file)
+        hint = _RESUME_HINTS.get(run.reason or run.status, "Its work is kept. To continue:")
+        say(hint, "\n", (f"  {commands.to_resume(run)}", "cyan"), file=file)
 
 
-_WHEN = {
+_RESUME_HINTS = {
     "running": "If no other process is driving it:",
     "model_unavailable": "Its work is kept. To try again:",
-    "model_error": "Its work is kept. Once that is mended, or with another --model:",
+    "model_error": "Its work is kept. Once that is fixed, or with another --model:",
 }
 
 

@@ -1,4 +1,4 @@
-"""Evals and failure patterns, as tables."""
+"""Eval results and failure patterns, as tables."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -36,7 +36,7 @@ def _figures(result: Eval, variant: str, stats: Stats) -> dict[str, str]:
         ),
         # The space keeps a scorer called "cost" apart from the figure.
         **{f"{name} ": "-" if mean is None else f"{mean:.2f}" for name, mean in scores.items()},
-        "steps a trial": f"{stats.steps:.1f}",
+        "steps per trial": f"{stats.steps:.1f}",
         "invalid calls": f"{stats.invalid_calls:.2f}",
         "tokens": f"{stats.tokens:,.0f}",
         "cost": _dollars(stats.cost_usd),

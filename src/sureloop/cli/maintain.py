@@ -1,4 +1,4 @@
-"""`recover`: resuming every run whose driver died, each with the agent that it began with."""
+"""Commands that look after a store."""
 
 import contextlib
 import os
@@ -11,13 +11,21 @@ from typing import Annotated, Any
 import typer
 from typer import Argument
 
-from sureloop import Agent, Run, SureloopError, UsageError, clock
+from sureloop import Agent, Run, SureloopError, UsageError, clock, demos
 from sureloop.cli import options as o
-from sureloop.cli.agents import ORIGIN_KEYS, existing_store, is_missing, load_agent
-from sureloop.cli.output import note, say, say_error, say_json
-from sureloop.cli.reopen import agent_for, look_up
-from sureloop.cli.standing import Commands, exit_code, run_json, say_standing
+from sureloop.cli.loading import (
+    agent_for,
+    existing_store,
+    is_missing,
+    load_agent,
+    look_up,
+)
+from sureloop.cli.output import can_ask, choose, note, one_line, say, say_error, say_json
+from sureloop.cli.status import Commands, exit_code, run_json, say_status
 from sureloop.lowlevel import Query, Store, open_store, resume_all, run_sync
+
+_PLACE = "A SQLite path or a postgresql:// URL."
+_ORIGIN_KEYS = ("agent", "folder", "model", "mcp", *demos.VARIANTS)  # What `agent_for` reads.
 
 
 @dataclass
@@ -42,7 +50,7 @@ def recover(
     trace: o.TraceOpt = None,
     trace_content: o.TraceContentOpt = False,
 ) -> None:
-    """Resume every run whose driver died."""
+    """Resume every run that a crash or a shutdown left unfinished."""
     opened = existing_store(store) if store else None
     named = load_agent(spec, model="", store=opened, quiet=True) if spec else None
     opened = named.store if named else opened or open_store()
@@ -64,13 +72,13 @@ def recover(
         except SureloopError as error:
             problems.append(f"Could not resume {group}. {error}")
         except KeyboardInterrupt:
-            note("\nInterrupted. Nothing is lost: the same command goes on.")
+            note("\nInterrupted. Nothing is lost: run the same command to continue.")
             raise
     if as_json:
         say_json([run_json(run) for run in runs])
     else:
         for run in runs:
-            say_standing(run, commands, sys.stdout)
+            say_status(run, commands, sys.stdout)
         say(f"Resumed {len(runs)} run{'s' * (len(runs) != 1)}.")
     for problem in problems:
         say_error(problem)
@@ -96,7 +104,7 @@ def _due(store: Store, agent: str | None, problems: list[str]) -> list[_Group]:
             continue
         name = found.root.agent
         if agent in (None, name) and not name.startswith("eval:"):  # A trial's world is gone.
-            origin = {key: found.origin[key] for key in ORIGIN_KEYS if key in found.origin}
+            origin = {key: found.origin[key] for key in _ORIGIN_KEYS if key in found.origin}
             groups.setdefault((name, *origin.items()), _Group(origin)).ids.add(found.root.id)
     return list(groups.values())
 
@@ -107,3 +115,43 @@ async def _resume(agent: Agent[Any], ids: set[str], problems: list[str]) -> list
 
     await agent.due()  # This also passes on what a child could not tell its parent.
     return await resume_all(agent, sorted(ids), failed)
+
+
+def delete(
+    run: o.RunArg,
+    yes: o.ConfirmedOpt = False,
+    store: o.StoreOpt = None,
+    as_json: o.JsonOpt = False,
+) -> None:
+    """Delete a run that has ended, with its children."""
+    found = look_up(existing_store(store), run)
+    target = found.run
+    if target.status in ("done", "cancelled") and can_ask() and not (yes or as_json):
+        note(f"Run {target.id} of {target.agent}: {one_line(target.text, 200)}")
+        if choose("Delete it permanently?", "yes", "no") != "yes":
+            return note("It was kept.")
+    found.bare_agent().delete_sync(target.id)
+    return say_json({"deleted": target.id}) if as_json else say(f"Deleted run {target.id}.")
+
+
+def copy(
+    source: Annotated[str, Argument(metavar="FROM", help=_PLACE, show_default=False)],
+    target: Annotated[str, Argument(metavar="TO", help=_PLACE, show_default=False)],
+) -> None:
+    """Copy runs and eval results to another store, waiting runs included."""
+    from sureloop.lowlevel import copy as copy_all
+
+    if not (source and target) or target == ":memory:":
+        raise UsageError("FROM and TO must each be a SQLite path or a postgresql:// URL.")
+    old, new = existing_store(source), open_store(target)
+    copied = run_sync(copy_all(old, new))
+    statuses = ", ".join(f"{count} {status}" for status, count in copied.runs.most_common())
+    say(f"Runs copied to {new.place}: {statuses or 'none'}.")
+    for what, count in {"Runs already there": copied.present, "Records": copied.records}.items():
+        if count:
+            say(f"{what}: {count}.")
+    if copied.runs.keys() - {"done", "cancelled"}:
+        note(f"Stop using {old.place}: a run that goes on in both stores acts twice.")
+    for run_id in copied.clashes:
+        note(f"Run {run_id} was left out: the target has other events under that id.")
+    raise typer.Exit(o.Exit.CHECK_FAILED if copied.clashes else o.Exit.DONE)
