@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import httpx
+import httpx2
 import uvicorn
 
 from sureloop import Agent, Context, ask_person, tool
@@ -118,7 +118,7 @@ def serving(app, **options):
             thread.join()
 
 
-class Client(httpx.Client):
+class Client(httpx2.Client):
     def __init__(self, url, who=None, **options):
         cookies = {"who": who} if who else {}
         # Loading certificates takes longer than most tests, and this is plain HTTP on loopback.

@@ -1,7 +1,7 @@
 from contextlib import closing
 from datetime import date, timedelta
 
-import httpx
+import httpx2
 import pytest
 
 from sureloop import Context, DecisionError, Denied, NotFound, ToolError, Unavailable
@@ -71,21 +71,21 @@ def test_the_change_is_made_once_for_each_key(ctx, shop):
 
 
 def answering(respond):
-    http = httpx.Client(base_url="http://127.0.0.1", transport=httpx.MockTransport(respond))
+    http = httpx2.Client(base_url="http://127.0.0.1", transport=httpx2.MockTransport(respond))
     return Context(deps=Shop(None, http), user="ann", key="first")
 
 
 def test_a_record_of_another_user_is_refused_even_if_the_service_sends_it():
     record = {"id": "B-200", "owner": "bob", "status": "shipped"}
     with pytest.raises(ToolError, match="wrong record"):
-        order_status(answering(lambda _: httpx.Response(200, json=record)), "B-200")
+        order_status(answering(lambda _: httpx2.Response(200, json=record)), "B-200")
 
 
 def test_a_server_error_is_no_proof_that_a_change_was_not_made():
-    ctx = answering(lambda _: httpx.Response(502))
+    ctx = answering(lambda _: httpx2.Response(502))
     with pytest.raises(Unavailable):
         order_status(ctx, "A-101")
-    with pytest.raises(httpx.HTTPStatusError):
+    with pytest.raises(httpx2.HTTPStatusError):
         change_address(ctx, "A-101", NEW)
 
 

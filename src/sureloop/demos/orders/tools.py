@@ -1,10 +1,10 @@
-"""Tools that call the order service through HTTPX. They get the `Shop` from `ctx.deps`."""
+"""Tools that call the order service through httpx2. They get the `Shop` from `ctx.deps`."""
 
 from dataclasses import dataclass
 from datetime import date
 from typing import Annotated, Any, Literal, Self
 
-import httpx
+import httpx2
 from pydantic import Field
 from typing_extensions import TypedDict
 
@@ -12,7 +12,7 @@ from sureloop import Context, Denied, NotFound, ToolError, Unavailable, tool
 from sureloop.demos.orders.service import OrderService
 
 ORDER_ID = "[A-Z]-[0-9]{3}"
-TIMEOUT = httpx.Timeout(connect=1.0, read=1.5, write=1.0, pool=0.5)
+TIMEOUT = httpx2.Timeout(connect=1.0, read=1.5, write=1.0, pool=0.5)
 
 OrderId = Annotated[str, Field(pattern=f"^{ORDER_ID}$")]
 Status = Literal["processing", "shipped", "delivered"]
@@ -21,12 +21,12 @@ Status = Literal["processing", "shipped", "delivered"]
 @dataclass(frozen=True)
 class Shop:
     service: OrderService
-    http: httpx.Client
+    http: httpx2.Client
 
     @classmethod
-    def connect(cls, service: OrderService, timeout: httpx.Timeout = TIMEOUT) -> Self:
+    def connect(cls, service: OrderService, timeout: httpx2.Timeout = TIMEOUT) -> Self:
         # The service is on loopback, so no proxy from the environment applies.
-        return cls(service, httpx.Client(base_url=service.url, timeout=timeout, trust_env=False))
+        return cls(service, httpx2.Client(base_url=service.url, timeout=timeout, trust_env=False))
 
     def close(self) -> None:
         self.http.close()
@@ -71,8 +71,8 @@ def _request(ctx: Context, method: str, path: str, **options: Any) -> Any:
     shop: Shop = ctx.deps
     try:
         response = shop.http.request(method, path, params={"user": ctx.user}, **options)
-    except httpx.TransportError as error:
-        unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout)
+    except httpx2.TransportError as error:
+        unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)
         if unsent or method == "GET":
             raise Unavailable("The order service did not answer.") from None
         raise  # The change may have been made. The runtime asks again, with the same key.
