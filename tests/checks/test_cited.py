@@ -1,5 +1,3 @@
-import re
-
 import pytest
 from pydantic import BaseModel
 
@@ -15,7 +13,7 @@ async def test_true_citations_pass_whatever_the_outcome(objection):
 
 
 async def test_an_answer_after_calls_must_cite_one(objection):
-    assert re.search(r"\[\w{9} ok\] from look", await objection(cited, "It shipped.", "shipped"))
+    assert "[1 ok] from look" in await objection(cited, "It shipped.", "shipped")
 
 
 async def test_an_answer_with_no_calls_has_nothing_to_cite(objection):
@@ -57,7 +55,7 @@ async def test_a_typed_answer_cites_with_citation_fields(objection, outcome, pas
     assert (await objection(cited, answer, "shipped", output=Sourced) is None) == passes
 
 
-async def test_a_model_can_copy_the_label_that_it_was_shown_and_mend_its_answer():
+async def test_a_model_can_copy_the_label_that_it_was_shown_and_correct_its_answer():
     @tool(effect="read")
     def status() -> str:
         return "shipped"
@@ -69,4 +67,43 @@ async def test_a_model_can_copy_the_label_that_it_was_shown_and_mend_its_answer(
     model = Scripted(call("status"), "It shipped.", copy)
     agent = Agent("a", model=model, tools=[status], checks=[cited, grounded], store=":memory:")
     run = await agent.run("Has it shipped?")
-    assert run.result() == f"[{run.calls[0].id} ok] shipped"
+    assert run.result() in ("[1 ok] shipped", f"[{run.calls[0].id} ok] shipped")
+
+
+@pytest.mark.parametrize(
+    "answer", ["Shipped [1].", "Shipped[1][2]", "Shipped [1 ok], not found [2 not_found]"]
+)
+async def test_a_call_is_cited_by_its_number(objection, answer):
+    assert await objection(cited, answer, "shipped", NotFound("No such order.")) is None
+
+
+@pytest.mark.parametrize("label", ["[0]", "[3]", "[2 ok]", "[3 ok]", f"[{'9' * 5000}]"], ids=len)
+async def test_a_number_or_outcome_that_no_call_has_is_refused(objection, label):
+    problem = await objection(cited, f"Shipped [1] {label}", "shipped", NotFound("No such order."))
+    assert "is no label" in problem
+
+
+async def test_an_index_or_a_quoted_number_is_no_label(objection):
+    assert await objection(cited, "rows[0] fails with [404] [1]", "Error [404]") is None
+    assert "Add the label" in await objection(cited, "rows[0] fails with [404]", "Error [404]")
+
+
+async def test_brackets_do_not_hide_an_invented_number(objection):
+    assert "88213" in await objection(grounded, "Your order is [88213] [1]", "shipped")
+
+
+@pytest.mark.parametrize("answer", ["{}".format, "[1]", " **[1 ok]**, [1].\n", "..."])
+async def test_labels_alone_are_no_answer(objection, answer):
+    assert "says nothing" in await objection(cited, answer, "shipped")
+
+
+class Flag(BaseModel):
+    shipped: bool
+    sources: list[Citation]
+
+
+async def test_a_typed_answer_needs_more_than_its_sources(objection):
+    sources = [Citation(call_id="1", outcome="ok")]
+    blank, flag = Sourced(text=" ", sources=sources), Flag(shipped=False, sources=sources)
+    assert "says nothing" in await objection(cited, blank, "no", output=Sourced)
+    assert await objection(cited, flag, "no", output=Flag) is None

@@ -132,7 +132,7 @@ async def test_the_summary_cites_its_sources_and_is_posted_once_approved(tmp_pat
     assert re.findall(r"#(\d+)", draft) == ["102", "108", "113"]
     run = await agent.approve(run.id, run.pending[0].id, by="bob")
     assert agent.deps.summaries() == {1: draft}
-    assert all(f"[{c.id} ok]" in run.result() for c in run.calls)
+    assert all(f"[{n} ok]" in run.result() for n, _ in enumerate(run.calls, 1))
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,13 @@ from sureloop.text import shorten
 __all__ = ["Citation", "cited", "grounded"]
 
 _OUTCOMES = "|".join(get_args(Outcome))
-_LABEL = re.compile(rf"\[(\w++) ({_OUTCOMES})\]")
+# "[2]", "[2 ok]", or the call's id in place of its number.
+_LABEL = re.compile(rf"\[(?:\d++|\w++ (?:{_OUTCOMES}))\]")
 _MAX_NAMED = 5  # A correction should be short enough for a weak model to act on.
 
 
 class Citation(BaseModel):
-    """The two words of a result's label."""
+    """The two words of a result's label: "2" and "ok" for [2 ok]."""
 
     call_id: str
     outcome: Outcome
@@ -34,26 +35,26 @@ class _Cited:
     cites = True
     instructions = (
         "Each tool result starts with a label in square brackets."
-        " In your answer, copy the label of each result that you rely on."
+        " Answer in your own words, and add the label of each result that you rely on."
     )
 
     def __call__(self, run: Run[Any], output: Any) -> str | None:
-        text = _written(output, names=False)
-        calls = {(call.id, call.outcome): call for call in run.calls}
-        labels = dict.fromkeys(_LABEL.findall(text))
+        text, known = _written(output, names=False), _calls_by_label(run)
         results = _with_results(run.calls)
-        choices = f"Copy from these: {_labels(results)}." if results else "Remove it."
-        for call_id, outcome in labels:
-            if (call_id, outcome) not in calls:
-                return f"[{shorten(call_id, 40)} {outcome}] is no label of a result. {choices}"
-        if results and not labels:
+        choices = f"Copy from these: {_labels(run, results)}." if results else "Remove it."
+        if false := _false_label(run, text, known):
+            return f"{shorten(false, 60)} is no label of a result. {choices}"
+        if _is_empty(to_jsonable_python(output)):
+            return "Your answer says nothing. Say in words what you found or did."
+        sources = {known[label].id for label in _LABEL.findall(text) if label in known}
+        if results and not sources:
             return f"Add the label of each result that your answer relies on. {choices}"
 
-        sources = [_written(call.result) for call in _with_results(map(calls.__getitem__, labels))]
-        loose = _unsupported(_claims(run, text), [run.text, *_earlier(run), *sources])
+        evidence = _evidence(run, [call for call in results if call.id in sources])
+        loose = _unsupported(_claims(run, text), evidence)
         for call in results if loose else ():
             if len(_unsupported(loose, [_written(call.result)])) < len(loose):
-                return f"Your answer also relies on {_labels([call])}. Add that label."
+                return f"Your answer also relies on {_labels(run, [call])}. Add that label."
         return None
 
 
@@ -65,8 +66,7 @@ def grounded(run: Run[Any], output: Any) -> str | None:
     claims = _claims(run, _written(output, names=False))
     if not claims:
         return None
-    results = [_written(call.result) for call in _with_results(run.calls)]
-    evidence = [run.text, *results, *_earlier(run)]
+    evidence = _evidence(run, run.calls)
     missing = [fact.text for fact in _unsupported(claims, evidence)]
     priced = [(fact.text, signs) for fact in claims if (signs := currencies(fact.text))]
     if priced and (known := currencies("\n".join(evidence))):
@@ -82,13 +82,51 @@ def _with_results(calls: Iterable[Call]) -> list[Call]:
     return [call for call in calls if call.outcome not in (None, "invalid", "unknown_tool")]
 
 
-def _labels(calls: list[Call]) -> str:
-    return ", ".join(f"[{call.id} {call.outcome}] from {call.tool}" for call in calls[-_MAX_NAMED:])
+def _evidence(run: Run[Any], calls: Iterable[Call]) -> list[str]:
+    return [run.text, *(_written(call.result) for call in _with_results(calls)), *_earlier(run)]
+
+
+def _calls_by_label(run: Run[Any]) -> dict[str, Call]:
+    return {
+        label: call
+        for n, call in enumerate(run.calls, 1)
+        for label in (f"[{n}]", f"[{n} {call.outcome}]", f"[{call.id} {call.outcome}]")
+    }
+
+
+def _false_label(run: Run[Any], text: str, known: dict[str, Call]) -> str | None:
+    """The first label that no result has. An index, as in rows[0], or a quotation is no label."""
+    unknown = [match for match in _LABEL.finditer(text) if match[0] not in known]
+    quoted = set(_LABEL.findall("\n".join(_evidence(run, run.calls)))) if unknown else set()
+    for match in unknown:
+        is_index = re.match(r"[\w)]", text[match.start() - 1 : match.start()])
+        if " " in match[0] or not (is_index or match[0] in quoted):
+            return match[0]
+    return None
+
+
+def _labels(run: Run[Any], calls: list[Call]) -> str:
+    numbers = {call.id: n for n, call in enumerate(run.calls, 1)}
+    return ", ".join(f"[{numbers[c.id]} {c.outcome}] from {c.tool}" for c in calls[-_MAX_NAMED:])
+
+
+def _is_empty(value: Any) -> bool:
+    """Whether an answer holds only labels and punctuation. An empty list does say "none"."""
+    match value:
+        case {"call_id": str(), "outcome": str()} if len(value) == 2:
+            return True
+        case dict() | list() if value:
+            return all(map(_is_empty, value.values() if isinstance(value, dict) else value))
+        case str():
+            return not re.search(r"[^\W_]", _LABEL.sub("", value))
+    return False
 
 
 def _claims(run: Run[Any], text: str) -> list[Fact]:
-    own = {call.id.lower() for call in run.calls}
-    return [f for f in facts(_LABEL.sub("\n", text)) if f.readings and not f.readings & own]
+    known, own = _calls_by_label(run), {call.id.lower() for call in run.calls}
+    # A number in brackets that is no call's label may be an invented identifier.
+    text = _LABEL.sub(lambda m: "\n" if m[0] in known or " " in m[0] else m[0], text)
+    return [fact for fact in facts(text) if fact.readings and not fact.readings & own]
 
 
 def _unsupported(claims: list[Fact], evidence: Iterable[str]) -> list[Fact]:

@@ -9,8 +9,8 @@ from decimal import Decimal
 @dataclass(frozen=True)
 class Fact:
     text: str
-    readings: set[Hashable]  # Evidence for any one bears it out. Empty if it needs no evidence.
-    shows: set[Hashable]  # What it bears out, when it is itself the evidence.
+    readings: set[Hashable]  # Evidence for any one supports it. Empty if it needs no evidence.
+    shows: set[Hashable]  # The readings that it supports, when it is itself the evidence.
 
 
 _MONTHS = "january february march april may june july august september october november december"

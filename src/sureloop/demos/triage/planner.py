@@ -43,7 +43,8 @@ def decide(request: Request) -> list[ToolCall] | str:
         return [call("read_issue", number=hit["number"]) for hit in hits[0][:MAX_READ]]
     if post and "post_summary" not in made and "read_issue" in made:
         return [call("post_summary", text="\n".join(line for line, _ in draft(calls)))]
-    lines = [f"{line} [{c.id} {c.outcome}]" for line, c in draft(calls)]
+    positions = {c.id: n for n, c in enumerate(request.calls, 1)}
+    lines = [f"{line} [{positions[c.id]} {c.outcome}]" for line, c in draft(calls)]
     if post and "post_summary" not in made:
         lines.append("Nothing was posted, since there is no issue to cite.")
     return "\n".join(lines)

@@ -53,7 +53,7 @@ def count_issues(ctx: Context, by: Literal["label", "state"], state: State | Non
     tracker: Tracker = ctx.deps
     try:
         return tracker.count(by, state)
-    except sqlite3.DatabaseError:  # Neither a retry nor the model can mend the tracker.
+    except sqlite3.DatabaseError:  # Neither a retry nor the model can repair it.
         raise Handoff(f"The tracker cannot count issues by {by}. What are the counts?") from None
 
 
