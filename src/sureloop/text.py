@@ -83,6 +83,14 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[:limit]}… [shortened: {limit:,} of {len(text):,} characters]"
 
 
+def shorten_middle(text: str, limit: int) -> str:
+    """Keep `limit` characters, half from each end, and say so in between if that is not all."""
+    if len(text) <= limit:
+        return text
+    head, tail = text[: limit - limit // 2], text[len(text) - limit // 2 :]
+    return f"{head}… [shortened: {limit:,} of {len(text):,} characters] …{tail}"
+
+
 def text_of(error: BaseException) -> str:
     """What an exception that is meant for the model says, even if it cannot be printed."""
     with contextlib.suppress(Exception):

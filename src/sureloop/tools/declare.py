@@ -16,6 +16,8 @@ from typing import (
     runtime_checkable,
 )
 
+from typing_extensions import TypeVar as TypeVarWithDefault
+
 from sureloop.errors import Handoff, UsageError
 from sureloop.events import Effect
 from sureloop.messages import ToolSpec
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from sureloop.agent import Agent
 
 P = ParamSpec("P")
+Deps = TypeVarWithDefault("Deps", default=Any)
 R = TypeVar("R", covariant=True)
 
 EFFECTS: tuple[Effect, ...] = get_args(Effect)  # From the most lenient to the strictest.
@@ -38,7 +41,7 @@ HOW_TO_DECLARE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Context:
+class Context(Generic[Deps]):
     """What the application knows of a call. The model neither sees it nor can set it."""
 
     run_id: str = ""
@@ -158,6 +161,10 @@ def tool(
         tool_name = name or getattr(signatures.underlying(function), "__name__", "")
         scope = dict(sys._getframe(1).f_locals)
         read = signatures.read(function, Context, scope, f"Tool {tool_name}")
+        if read.is_method:
+            raise UsageError(
+                f"Tool {tool_name} is a method. Declare it bound: tool(...)(obj.method)."
+            )
         call: Callable[..., R] = function
 
         def with_context(args: Args, ctx: Context) -> R:

@@ -1,10 +1,7 @@
 """Telling when a model proposes a write that it has proposed before."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from sureloop import clock
 from sureloop.calls import CallState
@@ -18,23 +15,6 @@ class Twin:
     call: CallState
     repeats: bool  # The new call must not run. Otherwise it may, if a person agrees.
     blocks: bool = False  # Nothing says that the change will have happened.
-
-
-def marks_of(tool: str, given: dict[str, Any], record: dict[str, Any]) -> list[str]:
-    """Fingerprints with and without the defaults, of which today's date differs from day to day."""
-    forms = {json.dumps([tool, _same(record, shape)], sort_keys=True) for shape in (record, given)}
-    return sorted(hashlib.blake2b(form.encode(), digest_size=12).hexdigest() for form in forms)
-
-
-def _same(value: Any, shape: Any) -> Any:
-    """The parts of `value` that `shape` has too, with equal amounts spelled alike."""
-    if isinstance(value, dict) and isinstance(shape, dict) and shape.keys() <= value.keys():
-        return {key: _same(value[key], shape[key]) for key in shape}
-    if isinstance(value, list) and isinstance(shape, list) and len(value) == len(shape):
-        return list(map(_same, value, shape))
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value
 
 
 def find_twin(

@@ -166,7 +166,7 @@ class _Execution:
         assert self.tool is not None
         outcome: Outcome = "ok"
         try:
-            result, detail = self.tool.result_type.as_json(value), None
+            result, detail = self.tool.result_type.as_json(value, []), None
         except BadOutput as error:
             outcome, detail = "bad_output", str(error)
             result = "The tool's result was malformed, and is withheld."

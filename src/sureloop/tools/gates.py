@@ -12,7 +12,8 @@ from sureloop.errors import Denied, describe
 from sureloop.events import Admitted, Finished, Outcome
 from sureloop.text import shorten, text_of
 from sureloop.tools.declare import Tool
-from sureloop.tools.duplicates import Twin, find_twin, marks_of
+from sureloop.tools.duplicates import Twin, find_twin
+from sureloop.tools.fingerprints import fingerprints
 from sureloop.tools.parsing import Invalid, parse_arguments
 
 EXPIRED = "The approval expired before the call could run."
@@ -62,7 +63,7 @@ async def _admission(driver: Driver, call: CallState) -> Admitted:
         _check_order(driver, call)
     await _check_permit(driver, tool, call, args, key)
     if tool.effect != "read":
-        marks = marks_of(tool.name, given, tool.schema.identity(given, values))
+        marks, _ = fingerprints(tool.name, tool.schema, given, values)
         twin = await _check_twin(driver, tool, call, marks)
     ask = twin or await _needs_approval(driver, tool, call, args, key)
     if not (ask or tool.permit or tool.approval):  # No gate has had the chance to change them.
@@ -146,6 +147,9 @@ async def _check_twin(
 ) -> Twin | None:
     twin = None if tool.repeatable else find_twin(driver.state, await driver.kin(), call, marks)
     if twin and twin.repeats:
+        given = parse_arguments(call.proposal.arguments)
+        if not fingerprints(tool.name, tool.schema, given, tool.schema.values(given))[1]:
+            return replace(twin, repeats=False)  # It only may be the same, so a person decides.
         raise _repeated(twin)
     return twin
 

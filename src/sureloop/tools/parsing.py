@@ -11,7 +11,7 @@ from sureloop.text import shorten
 
 
 class Invalid(Exception):
-    """The text names each field that is wrong, and the mend."""
+    """The text names each field that is wrong, and says how to correct it."""
 
 
 class Rounded(float):

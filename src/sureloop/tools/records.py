@@ -1,84 +1,147 @@
-"""Validated values as the plain JSON that is recorded, shown to a person and compared."""
+"""Validated values as the plain JSON that is recorded and shown to a person."""
 
-import dataclasses
+import base64
 import math
-from collections.abc import Callable
-from decimal import Decimal
+from collections import deque
+from collections.abc import Callable, Iterator
+from enum import Enum
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, RootModel
+from pydantic import RootModel
 from pydantic_core import to_jsonable_python
 
 from sureloop.text import dumps
+from sureloop.tools.fields import ABSENT, fields_of, has_fields, items_given, private_state
+from sureloop.values import copy_json
+
+AS_GIVEN = "(as given)"
+SET_LATER = "(set when it runs)"
+_MASK = "**********"  # How Pydantic prints a secret.
 
 
 def record_of(
-    value: Any, *, comparable: bool = False, on_infinite: Callable[[], None] | None = None
+    value: Any,
+    given: Any,
+    is_evident: Callable[[type], bool],
+    on_infinite: Callable[[], None] | None = None,
 ) -> Any:
     """Every field as it is. The user's serializers play no part, since they could hide one.
 
-    If `comparable`, equal amounts are spelled alike and secrets are not masked.
+    An object that JSON cannot hold is shown as the JSON from which it was made. Its own text
+    might be the same for two objects, or hold an address that differs on every validation.
+    Where fields hide something, or their class is not evident, what was given is shown beside them.
     """
+    hidden = 0  # How many values could not be shown, and are not yet explained by what was given.
 
-    def plain(value: Any) -> Any:
+    def plain(value: Any, given: Any = ABSENT) -> Any:
+        nonlocal hidden
         if type(value) in (str, int, bool) or value is None:
             return value
         if isinstance(value, float) and not math.isfinite(value):
             if on_infinite:
                 on_infinite()
             return str(value)
-        if isinstance(value, dict):
-            return {_key(plain(key)): plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(plain, value))
-        if isinstance(value, set | frozenset):  # Its order differs between processes.
-            return sorted(map(plain, value), key=dumps)
         if isinstance(value, RootModel):
-            return plain(value.root)
-        if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
-            return {key: plain(getattr(value, name)) for name, key in _fields(value).items()}
-        if comparable and isinstance(value, Decimal):
-            return str(value.normalize())
-        if comparable and hasattr(value, "get_secret_value"):
-            return plain(value.get_secret_value())
-        return to_jsonable_python(value, fallback=str)
+            return plain(value.root, given)
+        before = hidden
+        record: Any
+        if isinstance(value, dict):
+            source = given if isinstance(given, dict) else {}
+            named = ((key_text(plain(key)), item) for key, item in value.items())
+            record = {key: plain(item, source.get(key, ABSENT)) for key, item in named}
+        elif isinstance(value, list | tuple | deque):
+            record = list(map(plain, value, items_given(value, given)))
+        elif isinstance(value, set | frozenset):  # Its order differs between processes.
+            record = sorted(map(plain, value), key=dumps)
+        elif has_fields(value):
+            record = {
+                field.key: plain(getattr(value, name, None), field.given_in(given))
+                for name, field in fields_of(type(value)).items()
+            }
+            hidden += not is_evident(type(value)) or bool(private_state(value))
+        elif isinstance(value, Enum):
+            record = plain(value.value, given)
+        elif hasattr(value, "get_secret_value"):
+            record = str(value) if given is ABSENT or "*" in str(value) else _MASK
+        elif (record := scalar_of(value)) is ABSENT:
+            record = f"<{type(value).__name__}>"
+            hidden += 1
+        if hidden == before or given is ABSENT:
+            return record
+        hidden = before
+        if not isinstance(record, dict):
+            return copy_json(given)
+        if not isinstance(given, dict):
+            return record | {AS_GIVEN: copy_json(given)}
+        changed = {
+            key: copy_json(item)
+            for key, item in given.items()
+            if record.get(key) != item and _MASK not in str(record.get(key))
+        }
+        return record | {AS_GIVEN: changed} if changed else record
 
-    return plain(value)
+    return plain(value, given)
 
 
-def _key(key: Any) -> str:
+def scalar_of(value: Any) -> Any:
+    """The JSON for a date, a path or the like. `ABSENT` if Pydantic does not know the type."""
+    if isinstance(value, bytes | bytearray):
+        try:
+            return value.decode()
+        except UnicodeError:
+            return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, Iterator):  # Reading it would leave nothing for the tool.
+        return ABSENT
+    try:
+        return to_jsonable_python(value)
+    except ValueError:
+        return ABSENT
+
+
+def key_text(key: Any) -> str:
     return key if isinstance(key, str) else dumps(key).decode()
 
 
-def _fields(instance: Any) -> dict[str, str]:
-    """Each attribute, with the name under which a model gives it."""
-    if (fields := getattr(type(instance), "__pydantic_fields__", None)) is None:
-        return {field.name: field.name for field in dataclasses.fields(instance)}
-    names = {}
-    for name, field in fields.items():
-        alias = field.validation_alias
-        alias = alias.choices[0] if isinstance(alias, AliasChoices) else alias
-        names[name] = alias if isinstance(alias, str) else name
-    return names
+def pin(given: Any, again: Any, record: Any, *, replace: bool = False) -> Any:
+    """`given`, with the recorded value spelled out for each default that differs in `again`.
 
-
-def pin(given: Any, again: Any, record: Any) -> Any:
-    """`given`, with those defaults of `record` spelled out that have come out otherwise `again`."""
+    With `replace`, a given value that now comes out differently is replaced in the same way.
+    """
+    if again == record:
+        return given
     if all(isinstance(part, dict) for part in (given, again, record)):
-        moved = [key for key in record if again.get(key) != record[key]]
         return given | {
-            key: pin(given[key], again.get(key), record[key]) if key in given else record[key]
-            for key in moved
+            key: pin(given[key], again.get(key), item, replace=replace) if key in given else item
+            for key, item in record.items()
+            if again.get(key) != item and item != SET_LATER and key != AS_GIVEN
         }
-    if all(isinstance(part, list) and len(part) == len(given) for part in (given, again, record)):
-        return list(map(pin, given, again, record))
-    return given
+    if _same_length(given, again, record):
+        return [pin(*each, replace=replace) for each in zip(given, again, record, strict=True)]
+    return record if replace else given
 
 
-def common(one: Any, other: Any) -> Any:
-    """What two records of the same arguments agree on, which leaves out a fresh id."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return {key: common(item, other.get(key)) for key, item in one.items()}
-    if isinstance(one, list) and isinstance(other, list):
-        return list(map(common, one, other))
-    return one if one == other else None
+def without_notes(record: Any) -> Any:
+    """A record without its notes of what was given, which older runs do not have."""
+    if isinstance(record, dict):
+        return {key: without_notes(item) for key, item in record.items() if key != AS_GIVEN}
+    return list(map(without_notes, record)) if isinstance(record, list) else record
+
+
+def repeatable_part(record: Any, again: Any, given: Any) -> Any:
+    """`record`, with what was given in place of each value that a validator makes anew."""
+    if record == again:
+        return record
+    if all(isinstance(part, dict) for part in (given, again, record)) and (
+        record.keys() == again.keys()
+    ):
+        return {
+            key: repeatable_part(item, again[key], given.get(key, ABSENT))
+            for key, item in record.items()
+        }
+    if _same_length(given, again, record):
+        return list(map(repeatable_part, record, again, given))
+    return SET_LATER if given is ABSENT else copy_json(given)
+
+
+def _same_length(*parts: Any) -> bool:
+    return all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts)

@@ -2,20 +2,25 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import ErrorDetails, SchemaValidator, core_schema
+from pydantic_core import ErrorDetails, SchemaError, SchemaValidator, core_schema
+from typing_extensions import TypedDict, is_typeddict
 
 from sureloop.errors import UsageError
 from sureloop.text import dumps, shorten
+from sureloop.tools.fields import Field, accept_typed_dicts, copy_defaults, fields_of, schema_nodes
 from sureloop.tools.parsing import Invalid, Rounded
-from sureloop.tools.records import common, pin, record_of
+from sureloop.tools.records import pin, record_of, repeatable_part, without_notes
 
 _MAX_PROBLEMS = 8
+_UNUSABLE_TYPE = (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, TypeError)
 _AS_DATETIME = SchemaValidator(core_schema.datetime_schema())
 
 Problem = tuple[Sequence[object], str]  # Where, and what is wrong there.
@@ -35,12 +40,17 @@ class Schema(ABC):
     """Turns JSON into values, and values into the plain JSON that is recorded and shown."""
 
     json_schema: dict[str, Any]
+    has_validators = False  # The user's code can change a value.
+    has_factories = False  # A default can differ between validations.
+    mixes_decimals = False  # One value can be a Decimal or something else.
+    fields: dict[str, Field] | None = None  # If the values are a TypedDict.
+    classes: frozenset[type] = frozenset()  # The declared models, dataclasses and enums.
+    lookalikes: frozenset[type] = frozenset()  # Those that their values do not tell apart.
 
     @abstractmethod
     def _validate(self, data: Any) -> tuple[Any, Any]: ...
 
-    def validate(self, data: Any) -> tuple[Any, Any]:
-        """The values, and their record with every default filled in."""
+    def _validate_once(self, data: Any) -> tuple[Any, Any]:
         try:
             return self._validate(data)
         except Invalid:
@@ -48,21 +58,40 @@ class Schema(ABC):
         except Exception as error:  # From the user's own validator, so its text may be secret.
             raise Invalid(f"Checking the values raised {type(error).__name__}.") from None
 
-    def identity(self, given: Any, values: Any) -> Any:
-        """A record that is equal for equal arguments, whatever defaults were made afresh."""
-        again, _ = self.validate(given)
-        return common(record_of(values, comparable=True), record_of(again, comparable=True))
+    def values(self, data: Any) -> Any:
+        """The values alone."""
+        return self._validate_once(data)[0]
+
+    def validate(self, data: Any) -> tuple[Any, Any]:
+        """The values, and their record: every default is filled in, and `restore` can repeat it."""
+        values, record = self._validate_once(data)
+        if self.has_validators and record != data:
+            _, again = self._validate_once(data)
+            if again != record:
+                with suppress(Invalid):  # Not every field that a validator sets can be given.
+                    _, again = self._validate_once(pin(data, again, record))
+                record = repeatable_part(record, again, data)
+        return values, record
 
     def restore(self, given: Any, record: Any, *, exact: bool = True) -> Any:
-        """The values behind a record: if `exact`, those or else `Invalid`.
+        """New values that match a record. If there are none and `exact` is set, raises `Invalid`.
 
         They are made from what the model gave, because a validator may change a value each time
         that it passes. The record supplies the defaults that would now come out differently.
         """
-        values, again = self.validate(given)
-        if again != record:
-            values, again = self.validate(pin(given, again, record))
-        if exact and again != record:
+        values, first = self._validate_once(given)
+        if first == record:
+            return values
+        values, again = self.validate(given) if self.has_validators else (values, first)
+        with suppress(Invalid):
+            if again != record:
+                values, again = self.validate(pin(given, again, record))
+        with suppress(Invalid):
+            if again != record:  # A given value such as "tomorrow" may mean something else by now.
+                other, repeated = self._validate_once(pin(given, first, record, replace=True))
+                if repeated == record:
+                    return other
+        if exact and without_notes(again) != without_notes(record):
             raise Invalid("The tool's schema or a validator no longer gives the recorded values.")
         return values
 
@@ -70,43 +99,106 @@ class Schema(ABC):
 class _Closed(GenerateJsonSchema):
     """Schemas without titles, which cost tokens, and that say that unknown fields are refused."""
 
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def generator_schema(self, schema: Any) -> dict[str, Any]:
         raise PydanticUserError("An iterator can be read only once, unlike a list", code=None)
 
-    def _update_class_schema(self, json_schema: dict[str, Any], cls: Any, config: Any) -> None:
-        super()._update_class_schema(json_schema, cls, config)
-        if "properties" in json_schema:
-            json_schema["additionalProperties"] = False
-            json_schema.pop("title", None)
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        return _close(super().model_schema(schema))
+
+    def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+        return _close(super().dataclass_schema(schema))
+
+    def typed_dict_schema(self, schema: Any) -> dict[str, Any]:
+        return _close(super().typed_dict_schema(schema))
+
+
+def _close(json_schema: dict[str, Any]) -> dict[str, Any]:
+    if "properties" in json_schema:
+        json_schema["additionalProperties"] = False
+        json_schema.pop("title", None)
+    return json_schema
+
+
+def _compile(kind: Any) -> tuple[TypeAdapter[Any], dict[str, Any]]:
+    adapter = TypeAdapter(kind)
+    return adapter, adapter.json_schema(schema_generator=_Closed)
+
+
+def _explain_unusable(kind: Any, error: Exception) -> str:
+    """Why a type cannot be used, with the name of the parameter that is at fault."""
+    where = ""
+    for name, hint in kind.__annotations__.items() if is_typeddict(kind) else ():
+        try:
+            _compile(TypedDict("Arguments", {name: hint}))  # type: ignore[operator]
+        except _UNUSABLE_TYPE as own_error:
+            where, error = f", parameter {name}", own_error
+            break
+    if isinstance(error, SchemaError):  # Such as a pattern that does not compile.
+        return f"{where}: {str(error).splitlines()[-1].strip()}. Change that constraint."
+    why = re.split(r"\. |\n", str(error))[0]
+    return f"{where}: {why}. Use types that JSON can express."
 
 
 class TypedSchema(Schema):
     """A schema made from Python types."""
 
     def __init__(self, kind: Any, owner: str, *, strict: bool = True) -> None:
+        accept_typed_dicts(kind)
         try:
-            self._adapter = TypeAdapter(kind)
-            schema = self._adapter.json_schema(schema_generator=_Closed)
-        except PydanticUserError as error:
-            why = re.split(r"\. |\n", error.message)[0]
-            raise UsageError(f"{owner}: {why}. Use types that JSON can express.") from None
+            self._adapter, schema = _compile(kind)
+        except _UNUSABLE_TYPE as error:
+            raise UsageError(owner + _explain_unusable(kind, error)) from None
         if root := schema.pop("$ref", None):  # Recursive. Providers want an object at the top.
             schema = {**schema["$defs"][root.rpartition("/")[2]], **schema}
         self.json_schema = schema
         self._strict = strict or None
+        self.fields = fields_of(kind) if is_typeddict(kind) else None
+        self._survey(list(schema_nodes(self._adapter.core_schema)))
+
+    def _survey(self, nodes: list[dict[str, Any]]) -> None:
+        """Note once which features the type uses, so that plain types skip the work for them."""
+        self._kinds = {node["type"] for node in nodes}
+        self._may_misread = bool(self._kinds & {"literal", "enum", "decimal", "date", "datetime"})
+        self.has_factories = any("default_factory" in node for node in nodes)
+        self.has_validators = any(
+            node["type"].startswith("function-") or node.get("post_init") or node.get("custom_init")
+            for node in nodes
+        )
+        self._shares_defaults = self.has_factories or any(
+            not isinstance(node.get("default"), str | int | float | None) for node in nodes
+        )
+        self.classes = frozenset(node["cls"] for node in nodes if "cls" in node)
+        self.mixes_decimals = any(
+            inner["type"] == "decimal"
+            for node in nodes
+            if node["type"] == "union"
+            for inner in schema_nodes(node)
+        )
+        if self.has_validators or self._kinds & {"union", "tagged-union"}:
+            self.lookalikes = _lookalikes(nodes)
 
     def _validate(self, data: Any) -> tuple[Any, Any]:
         try:
             values = self._values(data)
         except ValidationError as error:
             raise invalid(map(self._problem, error.errors(include_url=False))) from None
-        record = record_of(values, on_infinite=None if self._strict else _refuse_infinite)
+        if self._shares_defaults:
+            copy_defaults(values, data, self.fields)
+        record = record_of(
+            values, data, self._is_evident, None if self._strict else _refuse_infinite
+        )
         if self._may_misread and (problems := list(_misread(data, record, bool(self._strict)))):
             raise invalid(problems)
         return values, record
+
+    def _is_evident(self, cls: type) -> bool:
+        """Whether a reader who sees an object's fields can tell that it is of this class."""
+        return not self.has_validators or (cls in self.classes and cls not in self.lookalikes)
 
     def _values(self, data: Any) -> Any:
         try:
@@ -118,16 +210,9 @@ class TypedSchema(Schema):
                 raise
         return self._adapter.validate_json(dumps(data), strict=False, extra="forbid")
 
-    def _uses(self, kinds: str) -> bool:
-        return bool(re.search(f"'type': '({kinds})'", str(self._adapter.core_schema)))
-
-    @cached_property
-    def _may_misread(self) -> bool:
-        return self._uses("literal|enum|decimal|date|datetime")
-
     @cached_property
     def _second_opinion(self) -> Any:
-        if not self._uses("function-before|function-wrap"):
+        if not self._kinds & {"function-before", "function-wrap"}:
             return None
         from jsonschema import Draft202012Validator
 
@@ -141,6 +226,19 @@ class TypedSchema(Schema):
         if error["type"] == "missing":
             return error["loc"], "this field is required, so add it"
         return error["loc"], f"{error['msg']} (got {shorten(dumps(error['input']).decode(), 100)})"
+
+
+def _lookalikes(nodes: list[dict[str, Any]]) -> frozenset[type]:
+    """The classes that have the same field names and literal values as another one."""
+    shapes = {}
+    for node in nodes:
+        if node["type"] in ("model", "dataclass"):
+            inner = (each for each in schema_nodes(node) if each["type"] == "literal")
+            literals = frozenset(repr(each["expected"]) for each in inner)
+            keys = frozenset(field.key for field in fields_of(node["cls"]).values())
+            shapes[node["cls"]] = keys, literals
+    counts = Counter(shapes.values())
+    return frozenset(cls for cls, shape in shapes.items() if counts[shape] > 1)
 
 
 def invalid(problems: Iterable[Problem]) -> Invalid:
