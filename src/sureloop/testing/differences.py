@@ -14,7 +14,7 @@ from sureloop.text import as_text, dumps, shorten
 Kind = Literal["instructions", "tools", "call", "result", "approver", "answer"]
 Found = list[tuple[Kind, str]]
 
-_SHORTENED = re.compile(r"\[shortened: [\d,]+ of [\d,]+ characters]$")
+_SHORTENED = re.compile(r"… \[shortened: [^]]+]")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def of_call(tool: Tool[..., Any] | None, call: CallState, then: ev.Event, now: e
 
 
 def of_result(tool: Tool[..., Any] | None, then: ev.Finished) -> Found:
-    cut = isinstance(then.result, str) and _SHORTENED.search(then.result[-100:])
+    cut = isinstance(then.result, str) and _SHORTENED.search(then.result)
     if tool is None or tool.child or then.outcome != "ok" or cut:
         return []
     for error in tool.result_type.schema.iter_errors(then.result):
