@@ -1,10 +1,13 @@
 """Cases in JSON Lines."""
 
+from decimal import Decimal
+
 import pytest
 
-from sureloop import UsageError
-from sureloop.evals import Case, load_cases
+from sureloop import Agent, UsageError, tool
+from sureloop.evals import Case, Suite, evaluate, load_cases
 from sureloop.evals.cases import append_case
+from sureloop.models import Planner, call
 
 LINES = ['{"request": "Grüße\u2028"}', '{"request": ["a", "b"], "id": "two", "calls": ["look"]}']
 
@@ -47,6 +50,41 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     with pytest.raises(UsageError, match=r"cases\.jsonl, line 3: ") as raised:
         load_cases(path)
     assert message in str(raised.value)
+
+
+def test_keywords_may_be_typed_in_any_case():
+    call = {"tool": "t", "outcome": "Not found"}
+    typed = Case(
+        "a", decisions=["Approve ", "REJECT: No", "Did not happen"], status="Done", calls=call
+    )
+    call["outcome"] = "not_found"
+    assert typed == Case("a", decisions=["approve", "reject: No", "did_not_happen"], calls=call)
+
+
+@pytest.mark.parametrize(
+    ("args", "matches"),
+    [
+        ({"cents": "500"}, True),
+        ({"cents": "501"}, False),
+        ({"amount": 5}, True),
+        ({"now": "TRUE"}, True),
+        ({"now": "1"}, False),
+        ({"order": "7"}, False),
+    ],
+)
+async def test_a_number_in_quotes_is_that_number(args, matches):
+    @tool(effect="read")
+    def quote(cents: int, amount: Decimal, now: bool, order: str) -> None: ...
+
+    def decide(request):
+        values = {"cents": 500, "amount": "5.00", "now": True, "order": "007"}
+        return "Done" if request.calls else call("quote", **values)
+
+    pattern = {"tool": "quote", "args": args}
+    cases = [Case("a", id="required", calls=pattern), Case("a", id="forbidden", forbidden=pattern)]
+    results = await evaluate(Suite("s", Agent("a", model=Planner(decide), tools=[quote]), cases))
+    passed = {trial.case: trial.passed for trial in results.trials}
+    assert passed == {"required": matches, "forbidden": not matches}
 
 
 def test_a_file_that_cannot_be_read(tmp_path):

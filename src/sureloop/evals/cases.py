@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -38,6 +40,36 @@ def _several(value: Any) -> Any:
     return (value,) if isinstance(value, str | dict | Expected) else value
 
 
+def _keyword(value: Any) -> Any:
+    """One of a fixed set of words, however it was typed: "Not found" is "not_found"."""
+    return re.sub(r"[\s-]+", "_", value.strip().lower()) if isinstance(value, str) else value
+
+
+def _decision(text: str) -> str:
+    verb, colon, said = text.partition(":")
+    verb = _SCRIPTED.get(_keyword(verb), _keyword(verb))
+    if verb not in DECIDES or (verb == "answer" and not said.strip()):
+        raise ValueError(
+            'give "approve", "reject", "reject: WHY", "answer: TEXT", "happened" '
+            'or "did_not_happen"'
+        )
+    return f"{verb}{colon}{said}"
+
+
+def is_same_value(expected: Any, actual: Any) -> bool:
+    """Equality of two JSON values, where a number or a boolean may be written in quotes.
+
+    Two strings are compared exactly, since "007" and "7" may be different ids.
+    """
+    if isinstance(expected, str) != isinstance(actual, str):
+        text, value = (expected, actual) if isinstance(expected, str) else (actual, expected)
+        if isinstance(value, bool):
+            return bool(text.strip().lower() == str(value).lower())
+        if isinstance(value, int | float) and re.fullmatch(r"\s*[-+]?\d+(\.\d+)?\s*", text):
+            return Decimal(text) == Decimal(repr(value))
+    return bool(expected == actual) and isinstance(expected, bool) == isinstance(actual, bool)
+
+
 _Text = Annotated[str, Field(pattern=r"\S", max_length=MAX_TEXT_CHARS)]
 _Texts = Annotated[tuple[_Text, ...], BeforeValidator(_several)]
 
@@ -49,7 +81,8 @@ class Expected(BaseModel):
 
     tool: _Text
     args: dict[str, Any] = {}  # Only those that matter.
-    outcome: Outcome | None = None  # By default "ok" if required, and any if forbidden.
+    # By default "ok" if required, and any if forbidden.
+    outcome: Annotated[Outcome | None, BeforeValidator(_keyword)] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -72,10 +105,10 @@ class Case(BaseModel):
     user: str | None = None
     metadata: Any = None
     world: Callable[[Path], Any] | None = None  # In place of the suite's.
-    decisions: str | tuple[str, ...] = ()  # One for every wait of its kind, or one for each wait.
+    decisions: str | tuple[str, ...] = ()  # One for all waits of its kind, or a list in order.
     by: str = "eval"  # Who decides.
 
-    status: Status = "done"
+    status: Annotated[Status, BeforeValidator(_keyword)] = "done"
     calls: _Calls = ()
     forbidden: _Calls = ()
     changes: dict[str, Any] | None = None  # All that differs in the end state. None: not checked.
@@ -105,14 +138,7 @@ class Case(BaseModel):
     @field_validator("decisions")
     @classmethod
     def _check_decisions(cls, value: str | tuple[str, ...]) -> str | tuple[str, ...]:
-        for decision in _several(value):
-            verb, _, text = decision.partition(":")
-            if verb not in DECIDES or (verb == "answer" and not text.strip()):
-                raise ValueError(
-                    'give "approve", "reject", "reject: WHY", "answer: TEXT", "happened" '
-                    'or "did_not_happen"'
-                )
-        return value
+        return _decision(value) if isinstance(value, str) else tuple(map(_decision, value))
 
     @model_validator(mode="after")
     def _name(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 from sureloop import Call, Run
 from sureloop.checks import grounded
 from sureloop.checks.facts import facts
-from sureloop.evals.cases import Case, Expected, all_calls
+from sureloop.evals.cases import Case, Expected, all_calls, is_same_value
 from sureloop.evals.results import Score
 from sureloop.text import as_text, shorten
 
@@ -122,7 +122,7 @@ def _matches(expected: Any, actual: Any) -> bool:
     if isinstance(expected, list | tuple):
         same_size = isinstance(actual, list | tuple) and len(actual) == len(expected)
         return same_size and all(map(_matches, expected, actual))
-    return bool(expected == actual) and isinstance(expected, bool) == isinstance(actual, bool)
+    return is_same_value(expected, actual)
 
 
 def _shown(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""A span in each backend's terms. This is the one place where content is let out."""
+"""A span's attributes for each backend. Content is added to a span only here."""
 
 from typing import Any
 
@@ -16,6 +16,8 @@ _CONTENT_NAMES: dict[Kind, tuple[str, str]] = {
     "step": ("sureloop.input", "sureloop.output"),
     "wait": ("sureloop.input", "sureloop.output"),
 }
+# Providers whose name in OpenTelemetry's conventions differs from the one in a model string.
+_PROVIDER_NAMES = {"gemini": "gcp.gemini", "azure": "azure.ai.openai", "mistral": "mistral_ai"}
 _METRICS = {
     "prompt_tokens": "gen_ai.usage.input_tokens",
     "completion_tokens": "gen_ai.usage.output_tokens",
@@ -45,6 +47,8 @@ def bounded(value: Any, limit: int = MAX_CONTENT_CHARS) -> Any:
 
 def metadata(span: Span, content: bool) -> dict[str, Any]:
     found = present(span.attributes)
+    if provider := _PROVIDER_NAMES.get(found.get("gen_ai.provider.name", "")):
+        found["gen_ai.provider.name"] = provider
     if span.error:
         found["error.type"] = span.error
     if content and span.private:
