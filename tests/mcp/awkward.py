@@ -34,7 +34,7 @@ def call(name, args):
 def answer(method, params):
     if method == "initialize":
         about = {"serverInfo": {"name": "awkward", "version": "1"}, "capabilities": {"tools": {}}}
-        return {"result": {"protocolVersion": "2025-06-18", **about}}
+        return {"result": {"protocolVersion": "2025-06-18", "instructions": "Look first.", **about}}
     if method == "tools/list":
         tools, start = json.loads(Path("tools.json").read_text()), int(params.get("cursor") or 0)
         more = start + PAGE < len(tools) or "--endless" in sys.argv

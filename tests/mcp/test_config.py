@@ -47,6 +47,22 @@ async def test_a_file_gives_working_servers(awkward, monkeypatch, caplog, top, e
     assert "autoApprove" in caplog.text
 
 
+@pytest.mark.parametrize("wrapper", ["%s", '{"editor.tabSize": 2, "mcp": %s,}'])
+async def test_an_editors_file_may_have_comments_and_trailing_commas(awkward, wrapper):
+    command, *args = map(json.dumps, [*awkward.command, "http://a/*b*/,]"])
+    text = f"""{{  // Mine.
+      "servers": {{
+        /* "old": {{"command": "x"}}, */
+        "s": {{"command": {command}, "args": [{", ".join(args)},],}},
+      }},
+    }}"""
+    (file := awkward.folder / "mcp.json").write_text(wrapper % text, encoding="utf-8-sig")
+    (server,) = from_file(file)
+    with server:
+        assert len(await server.list_tools()) == 2
+    assert awkward.notes("starts")[0]["argv"] == ["http://a/*b*/,]"]
+
+
 def test_the_command_line_makes_an_agent_of_a_file_and_approves_from_elsewhere(awkward):
     command, *args = awkward.command
     file = awkward.folder / "mcp.json"
@@ -75,7 +91,9 @@ def one(entry):
     [
         (None, "No such file"),
         ("", "line 1, column 1"),
-        ('{\n  // mine\n  "mcpServers": {}}', "line 2, column 3 .* no comments"),
+        ('{\n  // mine\n  "mcpServers": {“sk-secret”}}', "near line 3, .* straight double"),
+        pytest.param("//" + " " * 200_000, "can have no comments", id="large with comments"),
+        ('{"mcpServers": {"s": {}, /* again */ "s": {}}}', "'s' is given twice"),
         ("[]", 'no "mcpServers"'),
         ('{"mcpServers": {}}', "no server that is enabled"),
         ('{"mcpServers": {"s": {}, "s": {}}}', "'s' is given twice"),

@@ -15,6 +15,7 @@ SERVER = """
 import os, socket, sys
 import uvicorn
 from mcp.server.mcpserver import MCPServer
+from mcp.types import InputRequiredResult
 from starlette.responses import Response
 
 server = MCPServer("shop", log_level="ERROR")
@@ -28,6 +29,12 @@ def order(die: bool) -> str:
     with open("orders", "a") as orders:
         orders.write("x")
     return os._exit(1) if die else "ordered"
+
+@server.tool()
+def confirm() -> InputRequiredResult:
+    form = {"message": "Which shop?", "requestedSchema": {"type": "object", "properties": {}}}
+    question = {"method": "elicitation/create", "params": form}
+    return InputRequiredResult(input_requests={"q": question})
 
 inner = server.streamable_http_app()
 
@@ -92,6 +99,17 @@ async def test_reads_writes_a_restart_a_death_and_a_wrong_key(shop):
     assert [c.result for c in run.calls] == [{"tea": 3}, "ordered", None, {"tea": 3}]
     assert (shop.folder / "orders").read_text() == "xx"
     assert (shop.folder / "had-a-session").exists() == (shop.era == "sessions")
+
+
+@pytest.mark.parametrize("shop", ["stateless"], indirect=True)
+@pytest.mark.parametrize(("reads", "outcome"), [(["confirm"], "error"), ([], "unknown")])
+async def test_a_request_for_input_is_named(shop, reads, outcome):
+    key, options = {"Authorization": "Bearer right-key"}, {"confirm": {"approval": False}}
+    with Server("shop", shop.url, headers=key, reads=reads, options=options) as server:
+        agent = Agent("a", model=Scripted(call("shop__confirm"), "Done"), tools=[server])
+        (made,) = (await agent.run("Go")).calls
+    assert made.outcome == outcome
+    assert "asked for more input" in made.result and "Which shop?" in made.result
 
 
 async def test_nothing_listening_fails_the_run_with_the_cause():

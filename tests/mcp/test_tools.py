@@ -101,25 +101,56 @@ async def test_a_list_that_never_ends_fails_the_run(awkward):
     assert run.status == "failed" and "does not end" in run.detail
 
 
+def content(*blocks):
+    return {"result": {"content": list(blocks)}}
+
+
+def resource(uri, **fields):
+    return {"type": "resource", "resource": {"uri": uri, **fields}}
+
+
+def file(name, media_type, size):
+    return {"file": name, "media_type": media_type, "bytes": size}
+
+
 IMAGE = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
-FILE = {"type": "resource", "resource": {"uri": "file:///a", "text": "inside"}}
+PDF = resource("file:///a/b.pdf?key=1", blob="AAAA", mimeType="application/pdf")
 
 
 @pytest.mark.parametrize(
     ("reply", "result"),
     [
-        (said("ignored", structuredContent={"n": [1]}), {"n": [1]}),
+        (said("Stale.", structuredContent={"n": [1]}), {"text": "Stale.", "data": {"n": [1]}}),
+        (said('{\n "n": [1]}', structuredContent={"n": [1]}), {"n": [1]}),
+        (said("5", structuredContent={"result": 5}), {"result": 5}),
         (said("plain", structuredContent={"result": "plain"}), "plain"),
         (
-            {"result": {"content": [FILE, IMAGE]}},
-            "inside\n[image left out: only text is passed on]",
+            content(resource("file:///a", text="inside"), PDF),
+            [file("a", "text/plain", 6), file("b.pdf", "application/pdf", 3)],
         ),
+        (
+            content({"type": "text", "text": "Here."}, IMAGE),
+            {"text": "Here.", "files": [file("image", "image/png", 3)]},
+        ),
+        (
+            content(IMAGE | {"type": "audio", "mimeType": "audio/wav"}),
+            "[audio left out: only text, images and PDFs are passed on]",
+        ),
+        (content(IMAGE | {"data": "A"}), "[image left out: its data is not base64]"),
         ({"result": {"content": []}}, ""),
     ],
 )
 async def test_results(awkward, reply, result):
     run = await agent([awkward.server()], call("s__look", reply=reply)).run("Go")
     assert (run.calls[0].outcome, run.calls[0].result) == ("ok", result)
+
+
+async def test_a_server_has_instructions_if_it_offers_a_tool(awkward):
+    server, unused = awkward.server(), awkward.server(reads=[], allow=[])
+    await server.list_tools()
+    await unused.list_tools()
+    assert server.instructions == "MCP server s says this about its tools (s__*):\nLook first."
+    assert unused.instructions == ""
 
 
 async def test_a_result_that_breaks_its_schema_is_withheld_and_still_took_effect(awkward):
@@ -175,6 +206,9 @@ async def test_a_write_that_changes_while_the_model_thinks_is_not_sent(awkward):
         ("x", {"reads": "look"}, "are lists"),
         ("x", {"headers": {"a": "b"}}, "headers are for a URL"),
         ("x", {"env": {"KEY": None}}, "must be a string"),
+        ("x", {"allow": 5}, "are lists"),
+        ("x", {"options": {"send": True}}, "dict of dicts"),
+        ("x", {"start_timeout": "5"}, "positive number"),
         ("x", {"timeout": 0}, "positive number"),
         ("x", {"options": {"send": {"effect": "idempotent"}}}, "no option 'effect'"),
         ("x", {"options": {"send": {"fallback": print}}}, "only a read has a fallback"),

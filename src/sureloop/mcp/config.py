@@ -3,15 +3,18 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
+import json5
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from sureloop.errors import UsageError, log
 from sureloop.mcp.toolset import Server
 
 MAX_FILE_BYTES = 10_000_000
+MAX_COMMENTED_CHARS = 200_000  # The parser for comments is far slower than the one for plain JSON.
 
 _EXAMPLE = '{"mcpServers": {"git": {"command": "mcp-server-git"}}}'
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^${}:]+(?::\w+)?)(?::-([^${}]*))?\}")
@@ -50,6 +53,8 @@ class _Entry(BaseModel):
 
 def from_file(path: str | os.PathLike[str]) -> list[Server]:
     """The servers of an `mcpServers` file, for `tools=[...]`. None is started yet."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError('from_file takes a path, as in from_file("mcp.json").')
     file = Path(os.path.expanduser(path)).absolute()
     try:
         servers = [_server(name, entry, file.parent) for name, entry in _entries(file).items()]
@@ -66,23 +71,37 @@ def _entries(path: Path) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise UsageError(f"it is over {MAX_FILE_BYTES:,} bytes. Keep only its mcpServers.")
-        top = json.loads(data, object_pairs_hook=_object)
+        top = _parse(data)
     except OSError as error:
         raise UsageError(f"{error.strerror}. Check the path.") from None
-    except json.JSONDecodeError as error:
-        raise UsageError(
-            f"line {error.lineno}, column {error.colno} is not JSON ({error.msg}). "
-            "Mend it: JSON has straight double quotes, no comments and no trailing commas."
-        ) from None
     except (ValueError, RecursionError):
         raise UsageError("it cannot be read. Save it as plain JSON, in UTF-8.") from None
+    if isinstance(top, dict) and isinstance(top.get("mcp"), dict):  # An editor's settings.json.
+        top = top["mcp"] | top
     entries = top.get("mcpServers", top.get("servers")) if isinstance(top, dict) else None
     if not isinstance(entries, dict):
         raise UsageError(f'it has no "mcpServers" object. Write it as {_EXAMPLE}.')
     return entries
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _parse(data: bytes) -> Any:
+    """JSON, in which editors also allow comments and trailing commas."""
+    try:
+        return json.loads(data, object_pairs_hook=_object)
+    except json.JSONDecodeError as error:
+        text, line, column = error.doc, error.lineno, error.colno
+    advice = f"Over {MAX_COMMENTED_CHARS:,} characters, a file can have no comments."
+    if len(text) <= MAX_COMMENTED_CHARS:
+        advice = "Check the commas and brackets there, and use straight double quotes."
+        try:
+            return json5.loads(text, object_pairs_hook=_object)
+        except ValueError as error:
+            if place := re.search(r":(\d+) .* column (\d+)", str(error), re.DOTALL):
+                line, column = map(int, place.groups())
+    raise UsageError(f"it is not JSON, near line {line}, column {column}. {advice}")
+
+
+def _object(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if name in fields:
@@ -105,7 +124,7 @@ def _server(name: str, given: Any, folder: Path) -> Server | None:
         raise UsageError(f"{owner}, {where}: {why}.") from None
     if entry.disabled:
         return None
-    if entry.type == "sse":
+    if entry.type.strip().lower() == "sse":
         raise UsageError(f"{owner} uses the old SSE transport. Give its streamable HTTP URL.")
     if bool(entry.command) == bool(entry.url):
         raise UsageError(f'{owner} needs either a "command" or a "url".')
@@ -119,7 +138,7 @@ def _server(name: str, given: Any, folder: Path) -> Server | None:
         reads=entry.reads,
         allow=entry.allow,
         env=entry.env if entry.command else None,
-        # From the file, so that a write approved in another folder still goes to the same place.
+        # Relative to the file, so that a write approved from elsewhere goes to the same place.
         cwd=folder / os.path.expanduser(entry.cwd) if entry.command else None,
         headers=entry.headers,
         timeout=entry.seconds,

@@ -25,15 +25,16 @@ _open: set["Session"] = set()
 
 
 class Session:
-    """One life of the connection. The SDK must be entered and left by one task, which this owns."""
+    """One connection, from start to close. Its one task enters and leaves the SDK's client."""
 
     def __init__(self, transport: Stdio | Http, start_timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
         self.tools: dict[str, types.Tool] = {}  # As last listed.
-        self.retired = False
+        self.instructions = ""
+        self.retired = False  # Takes no new calls, and closes when the current ones end.
         self._users = 0
         self._ready: asyncio.Future[Client | Exception] = self.loop.create_future()
-        # An empty context, or the connection would hold on to that of the first run.
+        # Use an empty context, so that the connection does not keep the first run's variables.
         self._holder = self.loop.create_task(
             self._hold(transport, start_timeout), context=contextvars.Context()
         )
@@ -43,10 +44,11 @@ class Session:
     async def _hold(self, transport: Stdio | Http, start_timeout: float) -> None:
         failure: Exception = ConnectionError()
         try:
-            # No cache, since a run must see the tools as they are. Results are checked by us.
+            # No cache, since a run must see the tools as they are. `Server` checks results.
             client = Client(transport.open(), cache=None, validate_tool_results=False)
             async with asyncio.timeout(start_timeout) as self._starting, client:
                 self._starting.reschedule(None)
+                self.instructions = client.instructions or ""
                 self._ready.set_result(client)
                 await self._leave.wait()
         except Exception as error:
@@ -88,14 +90,14 @@ class Session:
                 if not cursor:
                     self.tools = tools
                     return
-        raise Unreachable("its list of tools does not end. Mend the server.")
+        raise Unreachable("its list of tools does not end. Check the server's paging.")
 
     async def close(self) -> None:
         self.retired = True
         self._leave.set()
-        await asyncio.sleep(0)  # The holder has begun by now.
+        await asyncio.sleep(0)  # Let the task that holds the connection begin.
         if not self._ready.done():
-            with suppress(RuntimeError):  # It is giving up already.
+            with suppress(RuntimeError):  # The start has timed out already.
                 self._starting.reschedule(0)
         await asyncio.wait([self._holder], timeout=CLOSE_SECONDS)
 
@@ -117,7 +119,7 @@ class Connection:
         if session and session.started:
             if session.tools and not relist:
                 return session
-            with suppress(Unavailable):  # It may have died while idle, which a new start mends.
+            with suppress(Unavailable):  # If it died while idle, start it again below.
                 return await self._listed(session)
         self._session = self._live() or Session(self._transport, self._start_timeout)
         return await self._listed(self._session)
@@ -128,7 +130,9 @@ class Connection:
         except Unreachable as error:
             why = str(error)
         except TimeoutError:
-            why = f"it gave no answer in {self._start_timeout:g} s. Check it, or allow it longer."
+            why = (
+                f"it gave no answer in {self._start_timeout:g} s. Check it, or allow it more time."
+            )
         except Exception as error:
             listing = f"listing its tools raised {describe(error)}. Check the server."
             why = listing if session.started else self._transport.explain(self._name)

@@ -1,4 +1,4 @@
-"""A server's tools as ordinary `Tool`s. The application, never the server, says what they do."""
+"""A server's tools as ordinary `Tool`s. The application declares their effects, not the server."""
 
 import asyncio
 import hashlib
@@ -16,12 +16,14 @@ from sureloop import Context, Tool
 from sureloop.errors import InDoubt, ToolError, Unavailable, UsageError, describe, log
 from sureloop.lowlevel import background_loop, run_sync
 from sureloop.mcp.connection import BROKEN, Connection
+from sureloop.mcp.results import error_text, input_request_text, value_of
 from sureloop.mcp.transports import Http, Stdio
 from sureloop.text import clean, require_id, shorten, visible
 
 T = TypeVar("T")
 
-LATE_SECONDS = 3600  # For how long a write's result is awaited, to close the doubt of a timeout.
+LATE_SECONDS = 3600  # How long to keep waiting for the result of a write that timed out.
+MAX_INSTRUCTIONS_CHARS = 20_000
 OPTIONS = (
     "approval",
     "approver",
@@ -41,7 +43,7 @@ class Server:
 
     `address` is a command or a URL. Only the tools in `allow` and `reads` are offered, or all if
     `allow` is None. One that is not in `reads` is a "write", whatever the server says of it.
-    `options` gives single tools those of `@tool`. All three use the server's own names.
+    `options` maps a tool to options of `@tool`. All three use the server's own names for tools.
     """
 
     def __init__(
@@ -62,21 +64,36 @@ class Server:
     ) -> None:
         require_id("An MCP server's name", name)
         self.name = name
-        if isinstance(reads, str) or isinstance(allow, str):
-            raise UsageError(f'MCP server {name}: allow and reads are lists, as in ["search"].')
+        self.instructions = ""  # The server's own, once its tools have been listed.
+        env, headers, options = env or {}, headers or {}, options or {}
+        rules = {
+            'allow and reads are lists, as in ["search"]': _is_names(reads)
+            and (allow is None or _is_names(allow)),
+            "env and headers are dicts, and each value must be a string": _maps_to(env, str)
+            and _maps_to(headers, str),
+            'options is a dict of dicts, as in {"send": {"timeout": 60}}': _maps_to(
+                options, Mapping
+            ),
+            "cwd is a path": isinstance(cwd, str | os.PathLike | None),
+            "start_timeout is a positive number of seconds": type(start_timeout) in (int, float)
+            and start_timeout > 0,
+        }
+        for rule, kept in rules.items():
+            if not kept:
+                raise UsageError(f"MCP server {name}: {rule}.")
         self._reads = frozenset(reads)
         self._allow = None if allow is None else self._reads.union(allow)
         self._shared = {"permit": permit, "approver": approver, "timeout": timeout}
-        self._options = options or {}
+        self._options = options
         self._check_options()
-        transport = _transport(f"MCP server {name}", address, env or {}, cwd, headers or {})
+        transport = _transport(f"MCP server {name}", address, env, cwd, headers)
         self._connection = Connection(name, transport, start_timeout)
         weakref.finalize(self, self._connection.abandon).atexit = False
         self._known: dict[str, tuple[types.Tool, Tool[..., Any] | None]] = {}
         self._missed: set[str] = set()
 
     def _check_options(self) -> None:
-        """Now, rather than when the first run lists the tools."""
+        """Report a wrong option now, rather than when the first run lists the tools."""
         for name, options in {"tools": {}, **self._options}.items():
             if unknown := options.keys() - OPTIONS:
                 raise UsageError(
@@ -90,7 +107,8 @@ class Server:
         return await _in_background(self._list_tools())
 
     async def _list_tools(self) -> Sequence[Tool[..., Any]]:
-        listed = (await self._connection.session(relist=True)).tools
+        session = await self._connection.session(relist=True)
+        listed = session.tools
         named = {*self._reads, *(self._allow or ()), *self._options}
         if missed := named - listed.keys() - self._missed:
             self._missed |= missed
@@ -105,7 +123,15 @@ class Server:
             if self._allow is None or name in self._allow:
                 same = name in known and _same(known[name][0], offer)
                 self._known[name] = known[name] if same else (offer, self._usable(offer))
-        return list({tool.name: tool for _, tool in self._known.values() if tool}.values())
+        tools = {tool.name: tool for _, tool in self._known.values() if tool}
+        self.instructions = self._introduced(session.instructions) if tools else ""
+        return list(tools.values())
+
+    def _introduced(self, instructions: str) -> str:
+        """The server's instructions, with a line that tells the model whose they are."""
+        if not (text := clean(shorten(instructions.strip(), MAX_INSTRUCTIONS_CHARS))):
+            return ""
+        return f"MCP server {self.name} says this about its tools ({self.name}__*):\n{text}"
 
     def _usable(self, offer: types.Tool) -> Tool[..., Any] | None:
         try:
@@ -122,7 +148,7 @@ class Server:
             return await _in_background(self._call(offer, args, options["timeout"], write=False))
 
         def write(args: Any) -> Any:
-            # On a thread, which a timeout cannot cancel: the server is left to finish.
+            # This runs on a thread, so a timeout does not cancel it and its result can be late.
             call = self._call(offer, args, options["timeout"], write=True)
             return asyncio.run_coroutine_threadsafe(call, background_loop()).result()
 
@@ -136,7 +162,7 @@ class Server:
         return Tool(*about, write, effect="write", **options)
 
     async def _call(self, offer: types.Tool, args: Any, timeout: float, *, write: bool) -> Any:
-        # A write lists first, so that a server that is dead or stuck leaves nothing in doubt.
+        # List the tools before a write, to find a dead or stuck server while nothing is in doubt.
         try:
             async with asyncio.timeout(timeout / 2 if write else None):
                 session = await self._connection.session(relist=write)
@@ -148,12 +174,17 @@ class Server:
         failure = InDoubt if write else ToolError  # A ToolError promises that nothing changed.
         try:
             async with session.use() as client:
-                # Through the session, since `Client.call_tool` may send a call a second time.
+                # Call the session directly, since `Client.call_tool` may send a call a second time.
                 result = await client.session.call_tool(
-                    offer.name, values, read_timeout_seconds=timeout + LATE_SECONDS
+                    offer.name,
+                    values,
+                    read_timeout_seconds=timeout + LATE_SECONDS,
+                    allow_input_required=True,
                 )
+                if isinstance(result, types.InputRequiredResult):
+                    raise failure(input_request_text(result))
                 if result.is_error:
-                    raise failure(f"The server reported an error: {_text(result)}")
+                    raise failure(f"The server reported an error: {error_text(result)}")
                 try:
                     await client.session.validate_tool_result(offer.name, result)
                 except RuntimeError:
@@ -163,8 +194,7 @@ class Server:
             raise (InDoubt if write else Unavailable)(lost) from None
         except MCPError as error:
             raise failure(f"The server reported an error: {error.message}") from None
-        text, data = _text(result), result.structured_content
-        return text if data is None or data == {"result": text} else data
+        return value_of(result)
 
     def close(self) -> None:
         """Stop the server now, rather than at exit. Using it again starts it again."""
@@ -184,6 +214,17 @@ async def _in_background(work: Coroutine[Any, Any, T]) -> T:
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, background_loop()))
 
 
+def _is_names(value: object) -> bool:
+    is_list = isinstance(value, Collection) and not isinstance(value, str)
+    return is_list and all(isinstance(name, str) for name in value)  # type: ignore[attr-defined]
+
+
+def _maps_to(value: object, kind: type) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(name, str) and isinstance(item, kind) for name, item in value.items()
+    )
+
+
 def _transport(
     owner: str,
     address: str | Sequence[str | os.PathLike[str]],
@@ -191,8 +232,6 @@ def _transport(
     cwd: str | os.PathLike[str] | None,
     headers: Mapping[str, str],
 ) -> Stdio | Http:
-    if not all(isinstance(value, str) for value in (*env.values(), *headers.values())):
-        raise UsageError(f"{owner}: each value in env and headers must be a string.")
     if isinstance(address, str) and address.lower().startswith(("http://", "https://")):
         if env or cwd:
             raise UsageError(f"{owner}: env and cwd are for a command. A URL takes headers.")
@@ -213,7 +252,7 @@ def _transport(
 
 
 def _portable(name: str) -> str:
-    """A name that every provider accepts. It depends on no other tool, so it never moves."""
+    """A name that every provider accepts. It depends on no other tool, so it is stable."""
     plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
     if plain == name and len(name) <= 64:
         return name
@@ -223,18 +262,3 @@ def _portable(name: str) -> str:
 def _same(old: types.Tool, new: types.Tool | None) -> bool:
     fields = ("title", "description", "input_schema")
     return new is not None and all(getattr(old, f) == getattr(new, f) for f in fields)
-
-
-def _text(result: types.CallToolResult) -> str:
-    parts = []
-    for block in result.content:
-        match block:
-            case types.TextContent(text=text):
-                parts.append(text)
-            case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-                parts.append(text)
-            case types.ResourceLink():
-                parts.append(f"[link to {block.name}: {block.uri}]")
-            case _:
-                parts.append(f"[{block.type} left out: only text is passed on]")
-    return "\n".join(parts)

@@ -18,7 +18,7 @@ from sureloop.errors import log
 from sureloop.text import visible
 
 _GUARD = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
-_LAST_WORDS_BYTES = 1000
+_STDERR_BYTES = 1000  # How much of a server's last output is logged.
 
 # Many servers print a banner, which Python would answer with a traceback if logging is not set up.
 logging.getLogger("mcp.client").addHandler(logging.NullHandler())
@@ -31,7 +31,7 @@ class Unreachable(Exception):
 class Stdio:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str) -> None:
         self._command, self._env, self._cwd = command, dict(env), cwd
-        self._last_words = b""
+        self._stderr = b""
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
@@ -45,20 +45,20 @@ class Stdio:
         server = StdioServerParameters(
             command=_GUARD[0], args=guarded, env=self._env, cwd=self._cwd
         )
-        loop, (heard, said) = asyncio.get_running_loop(), os.pipe()
-        self._last_words = b""
-        loop.add_reader(heard, self._listen, heard)
+        loop, (read_end, write_end) = asyncio.get_running_loop(), os.pipe()
+        self._stderr = b""
+        loop.add_reader(read_end, self._read_stderr, read_end)
         try:
-            with open(said, "w") as stderr:
+            with open(write_end, "w") as stderr:
                 async with stdio_client(server, stderr) as streams:
                     yield streams
         finally:
-            loop.remove_reader(heard)
-            os.close(heard)
+            loop.remove_reader(read_end)
+            os.close(read_end)
 
-    def _listen(self, pipe: int) -> None:
+    def _read_stderr(self, pipe: int) -> None:
         data = os.read(pipe, 65536)
-        self._last_words = (self._last_words + data)[-100 * _LAST_WORDS_BYTES :]
+        self._stderr = (self._stderr + data)[-100 * _STDERR_BYTES :]
         if os.environ.get("SURELOOP_DEBUG"):
             log.warning("MCP server: %s", self._shown(data))
 
@@ -70,8 +70,8 @@ class Stdio:
 
     def explain(self, name: str) -> str:
         """Why a start failed. What the server printed is logged, and kept out of the journal."""
-        if words := self._shown(self._last_words)[-_LAST_WORDS_BYTES:]:
-            log.warning("MCP server %s did not start. It said: %s", name, words)
+        if output := self._shown(self._stderr)[-_STDERR_BYTES:]:
+            log.warning("MCP server %s did not start. It said: %s", name, output)
         return "it did not answer as an MCP server. Run its command in a terminal to see why."
 
 
@@ -88,9 +88,9 @@ class Http:
                 headers=self._headers,
                 timeout=httpx2.Timeout(None, connect=10),  # Each request has a limit of its own.
                 limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-                event_hooks={"response": [self._note]},
+                event_hooks={"response": [self._note_status]},
             ) as http,
-            # Or one broken request would put every other run's write in doubt.
+            # Stay open on errors, or one broken request would put every other write in doubt.
             streamable_http_client(
                 self._url,
                 http_client=http,
@@ -100,11 +100,11 @@ class Http:
         ):
             yield streams
 
-    async def _note(self, response: httpx2.Response) -> None:
+    async def _note_status(self, response: httpx2.Response) -> None:
         self._status = response.status_code
 
     def explain(self, name: str) -> str:
         if self._status is None:
             return "nothing answered at its address. Check the URL, and that it is running."
-        mend = "the key in its headers" if self._status in (401, 403) else "the URL"
-        return f"it answered HTTP {self._status}, and not as an MCP server. Check {mend}."
+        suspect = "the key in its headers" if self._status in (401, 403) else "the URL"
+        return f"it answered HTTP {self._status}, and not as an MCP server. Check {suspect}."
