@@ -8,13 +8,14 @@ import itertools
 import threading
 import uuid
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import (
     AfterValidator,
+    AliasPath,
     Base64Bytes,
     BaseModel,
     Field,
@@ -113,6 +114,30 @@ class Stamped(BaseModel):
         return self
 
 
+class Referenced(BaseModel):
+    account: str
+    ref: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    @model_validator(mode="after")
+    def prefix(self):
+        bank, self.account = self.account.split("/")
+        self.ref = bank + self.ref
+        return self
+
+
+class Nested(BaseModel):
+    n: int = Field(0, validation_alias=AliasPath("path", 0))
+
+
+class Renamed(TypedDict):
+    n: Annotated[int, Field(alias="N")]
+
+
+class Seat(BaseModel, frozen=True):
+    row: int
+    guests: int = 1
+
+
 class Credit(BaseModel):
     cents: int
 
@@ -154,6 +179,11 @@ DIFFERENT = [
     (Decimal, "1" + "0" * 29 + "1", "1" + "0" * 29 + "2"),
     (Base64Bytes, "/w==", "/g=="),
     (dt.datetime, "2027-01-04T10:00:00", "2027-01-04T10:00:00Z"),
+    (Nested, {"path": [1]}, {"path": [2]}),
+    (Renamed, {"N": 1}, {"N": 2}),
+    (dict[Decimal, int], {"1.0": 1}, {"2.0": 1}),
+    (set[Seat], [{"row": 2}, {"row": 1, "guests": 2}], [{"row": 2}, {"row": 1, "guests": 3}]),
+    (set[Seat], [{"row": 2, "guests": 2}, {"row": 1}], [{"row": 2, "guests": 3}, {"row": 1}]),
     (Any, 1, True),
     (Any, 1, "1"),
 ]
@@ -187,6 +217,7 @@ def test_a_person_can_tell_them_apart_and_approve_each(kind, one, other):
         (after(str, lambda name: threading.Lock()), "a", "b", "asked"),
         (after(str, lambda name: name + uuid.uuid4().hex), "a", "a", "asked"),
         (Stamped, {"text": "a"}, {"text": "a"}, "asked"),
+        (Referenced, {"account": "HSBC/1"}, {"account": "ING/1"}, "asked"),
     ],
 )
 def test_equal_values_are_one_write_and_a_doubt_goes_to_a_person(kind, one, other, expected):
@@ -285,6 +316,8 @@ SPELLINGS = [
     (uuid.UUID, [["a" * 32, "A" * 32, str(uuid.UUID("a" * 32))], ["b" * 32]]),
     (set[int], [[[1, 2], [2, 1], [2, 1, 1]], [[1]], [[]]]),
     (dict[str, int], [[{"a": 1, "b": 2}, {"b": 2, "a": 1}], [{"a": 1}], [{}]]),
+    (dict[Decimal, int], [[{"1.0": 1}, {"1": 1}], [{"1.0": 2}], [{"2.0": 1}], [{}]]),
+    (Renamed, [[{"N": 1}], [{"N": 2}]]),
     (SecretStr, [["1"], ["2"]]),
     (bytes, [["a"], ["b"]]),
     (Size, [[1], [2]]),

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
-from pydantic import AliasChoices, BaseModel, RootModel
+from pydantic import AliasChoices, AliasPath, BaseModel, RootModel
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 from typing_extensions import TypedDict, is_typeddict
@@ -57,11 +57,12 @@ def _read_fields(cls: Any) -> dict[str, Field]:
         infos = {field.name: read(Any, field) for field in dataclasses.fields(cls)}
     fields = {}
     for name, info in infos.items():
-        alias = None if is_typeddict(cls) else info.validation_alias
-        aliases = alias.choices if isinstance(alias, AliasChoices) else [alias]
-        names = [each if isinstance(each, str) else name for each in aliases]
-        other = [info.validation_alias] if isinstance(info.validation_alias, str) else []
-        fields[name] = Field((*names, name, *other), info.default, info.default_factory)
+        alias = info.validation_alias
+        aliases = alias.choices if isinstance(alias, AliasChoices) else [alias] if alias else []
+        by_alias = aliases and isinstance(aliases[0], str) and not is_typeddict(cls)
+        names = [str(each.path[0]) if isinstance(each, AliasPath) else each for each in aliases]
+        names = [*names, name] if by_alias else [name, *names]
+        fields[name] = Field(tuple(names), info.default, info.default_factory)
     return fields
 
 

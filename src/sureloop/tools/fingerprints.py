@@ -70,6 +70,10 @@ class _Object(dict[str, Any]):
     fields: dict[str, Field]
 
 
+class _Set(list[Any]):
+    """The sorted members of a set, which do not line up with the list that was given."""
+
+
 class _TooLarge(Exception):
     pass
 
@@ -116,7 +120,7 @@ class _Reader:
         if isinstance(value, list | tuple | deque):
             return list(map(self.read, value, items_given(value, given)))
         if isinstance(value, set | frozenset):
-            return sorted(map(self.read, value), key=dumps)
+            return _Set(sorted(map(self.read, value), key=dumps))
         if isinstance(value, RootModel):
             return self.read(value.root, given)
         if has_fields(value):
@@ -151,6 +155,9 @@ class _Reader:
     def _instance(self, value: Any, given: Any) -> _Object:
         fields = fields_of(type(value))
         plain = self._fields({name: getattr(value, name, None) for name in fields}, fields, given)
+        for name in getattr(value, "__pydantic_fields_set__", set()) & fields.keys():
+            # It was given, or a validator assigned it. Either way its factory did not make it.
+            plain.fields[fields[name].key] = fields[name]._replace(factory=None)
         declared = getattr(value, "__private_attributes__", {})
         for name, item in private_state(value).items():
             factory = declared[name].default_factory if name in declared else None
@@ -220,7 +227,7 @@ class _Reader:
     def form(self, first: Any, second: Any, given: Any, keep: _Defaults) -> Any:
         """What two readings of the same arguments agree on, with only some of the defaults."""
         if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
-            sources = items_given(first, given)
+            sources = items_given(first, ABSENT if isinstance(first, _Set) else given)
             return [self.form(*each, keep) for each in zip(first, second, sources, strict=True)]
         if not (isinstance(first, dict) and isinstance(second, dict)) or (
             first.keys() != second.keys()
@@ -228,11 +235,14 @@ class _Reader:
             self.certain &= first == second
             return first if first == second else None
         form = {}
-        fields = first.fields if isinstance(first, _Object) else {}
+        declared = second.fields if isinstance(second, _Object) else {}
+        fields = {key: declared.get(key) or Field((key,), ABSENT, None) for key in first}
+        # A given key that matches no field may have supplied any of them.
+        names = {name for field in fields.values() for name in field.names}
+        lined_up = isinstance(given, dict) and given.keys() <= names
         for key, item in first.items():
-            field = fields.get(key) or Field((key,), ABSENT, None)
-            source = field.given_in(given)
-            can_default = field.factory or (isinstance(given, dict) and not key.startswith("("))
+            field, source = fields[key], fields[key].given_in(given)
+            can_default = field.factory or (lined_up and not key.startswith("("))
             if not (
                 source is ABSENT and can_default and self._is_default(field, item, second[key])
             ):

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from pydantic import RootModel
 from pydantic_core import to_jsonable_python
@@ -62,7 +63,7 @@ def record_of(
         elif isinstance(value, Enum):
             record = plain(value.value, given)
         elif hasattr(value, "get_secret_value"):
-            record = str(value) if given is ABSENT or "*" in str(value) else _MASK
+            record = "" if value.get_secret_value() in ("", b"") else _MASK
         elif (record := scalar_of(value)) is ABSENT:
             record = f"<{type(value).__name__}>"
             hidden += 1
@@ -90,6 +91,8 @@ def scalar_of(value: Any) -> Any:
             return value.decode()
         except UnicodeError:
             return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, ZoneInfo):
+        return str(value)
     if isinstance(value, Iterator):  # Reading it would leave nothing for the tool.
         return ABSENT
     try:
