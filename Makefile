@@ -21,6 +21,7 @@ lint: .venv/.has-dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy" --strict src
+	"$(BIN)/lint-imports" --no-cache
 
 bench: .venv/.has-dev
 	benchmarks/run $(ARGS)

@@ -23,8 +23,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from sureloop import Agent, Context, DecisionError, RunBusy, tool
+from sureloop.lowlevel import encode
 from sureloop.models import Planner
-from sureloop.rows import encode
 from sureloop.stores import Query
 from sureloop.testing import call
 

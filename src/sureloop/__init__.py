@@ -1,36 +1,46 @@
 """LLM agents that take real actions: validated, approved, crash-safe, never twice."""
 
 from sureloop.agent import Agent
+from sureloop.calls import Call
 from sureloop.errors import (
     DecisionError,
+    Deferred,
     Denied,
+    HandedOver,
     Handoff,
     InDoubt,
+    MissingCode,
     NotFound,
     RunBusy,
     StoreError,
     SureloopError,
     ToolError,
     Unavailable,
+    UnknownRef,
     UnknownRun,
     UsageError,
 )
 from sureloop.events import Pending
 from sureloop.files import File
+from sureloop.journal.run import Run
 from sureloop.limits import Limits
-from sureloop.run import Call, Run
-from sureloop.tools import Context, Tool, ask_person, tool
+from sureloop.tools import Approval, Budget, Context, Tool, ask_person, tool, wait
 
 __all__ = [
     "Agent",
+    "Approval",
+    "Budget",
     "Call",
     "Context",
     "DecisionError",
+    "Deferred",
     "Denied",
     "File",
+    "HandedOver",
     "Handoff",
     "InDoubt",
     "Limits",
+    "MissingCode",
     "NotFound",
     "Pending",
     "Run",
@@ -40,8 +50,10 @@ __all__ = [
     "Tool",
     "ToolError",
     "Unavailable",
+    "UnknownRef",
     "UnknownRun",
     "UsageError",
     "ask_person",
     "tool",
+    "wait",
 ]

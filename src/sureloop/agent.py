@@ -1,36 +1,48 @@
 """The public verbs."""
 
 import asyncio
-import json
 import os
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, Field
 
-from sureloop.children import cancel_tree
+from sureloop import arguments
+from sureloop import events as ev
+from sureloop.arguments import Time
+from sureloop.calls import Call
 from sureloop.concurrency import sync_twin
-from sureloop.conversations import forget_runs
-from sureloop.decisions import decide
-from sureloop.driving import check_same, create, drive
-from sureloop.errors import RunBusy, SureloopError, UsageError, log
-from sureloop.events import Cancelled, Decision, Event, Started, Status
-from sureloop.journal import Journal
-from sureloop.limits import MAX_TEXT_CHARS, Limits
-from sureloop.observers import Feed
-from sureloop.parts import OutputT, Parts, check_limits
-from sureloop.recovery import due_runs, resume_all
-from sureloop.run import Run
-from sureloop.stores import Query
-from sureloop.text import clean, dumps, require_id
-from sureloop.tools import Context, Tool
-from sureloop.tools.parsing import Invalid, parse, parse_answer
+from sureloop.errors import DecisionError, SureloopError, UsageError, log
+from sureloop.events import Event, Outcome, Status
+from sureloop.files import FileSpec, read_files
+from sureloop.gate.decisions import Choice
+from sureloop.journal import family, storage
+from sureloop.journal.journal import Journal
+from sureloop.journal.report import keywords
+from sureloop.journal.run import Run
+from sureloop.limits import Limits
+from sureloop.messages import new_call_id
+from sureloop.runtime import cache, deciding, driving, recovery
+from sureloop.runtime.driving import New, Order
+from sureloop.runtime.imports import read_history
+from sureloop.runtime.notifications import MOMENT_SECONDS, notify, wait_for_deliveries
+from sureloop.runtime.parts import OutputT, Parts, check_limits
+from sureloop.runtime.replies import typed_output
+from sureloop.runtime.streams import Feed
+from sureloop.stores import CallQuery, Query
+from sureloop.text import as_text, digest, require_id, shorten
+from sureloop.tools import Approval, Context, Tool
+from sureloop.tools.parsing import Invalid
+
+Ids = str | Sequence[str]
 
 
 class Agent(Parts[OutputT]):
-    """A model, its tools and their gates. Every verb is safe to call from any process."""
+    """Tools, the rules that guard them, and perhaps a model. Any process may call any verb."""
+
+    # Starting and driving runs.
 
     async def run(
         self,
@@ -40,6 +52,8 @@ class Agent(Parts[OutputT]):
         run_id: str | None = None,
         conversation: str | None = None,
         metadata: Any = None,
+        files: Sequence[FileSpec] = (),
+        untrusted: bool = False,
         tools: Sequence[str] | None = None,
         limits: Limits | None = None,
         drive: bool = True,
@@ -48,40 +62,80 @@ class Agent(Parts[OutputT]):
 
         With `drive=False` the run is only recorded, for `resume` or a worker to take up.
         """
-        for name, value in {"user": user, "run_id": run_id, "conversation": conversation}.items():
-            if value is not None:
-                require_id(name, value)
+        self.check_has_model()
+        arguments.flags(untrusted=untrusted)
         if tools is not None:
             self.toolbox.check_names(tools)
-        new = Started(
-            agent=self.name,
-            text=_text("The request", text, required=True),
-            limits=self.limits.model_dump() | _changes(limits),
-            user=user,
-            conversation=conversation,
-            metadata=_json("metadata", metadata),
+        text = arguments.text("The request", text, required=True)
+        attached, changes = read_files(files), _changes(limits)
+        started = replace(
+            self._started(text, user, conversation, metadata, changes),
             tools=None if tools is None else sorted(tools),
-            origin=self.full_origin(),
+            files=tuple(file.attachment for file in attached) or None,
+            untrusted=untrusted or None,
         )
-        journal = Journal(self.store, run_id or new_run_id(), self.observers)
-        if run_id and await journal.refresh():
-            check_same(journal.state.started, new)
-            if drive:
-                await self._drive(journal, _changes(limits))
-        elif drive:
-            await self._drive(journal, {}, new)
-        else:
-            await create(self, journal, new)
-        return await self._typed(journal)
+        return await self._start(run_id, New(started, files=attached), changes, drive)
 
-    async def stream(self, text: str, **options: Any) -> AsyncGenerator[Event | Run[OutputT], None]:
-        """`run`, as events and text deltas and at last the Run. Closing it stops the driving."""
-        if options.get("run_id") is None:
-            options["run_id"] = new_run_id()
-        feed = Feed(options["run_id"])
-        running = asyncio.create_task(
-            self.using(on_event=[*self.observers, feed]).run(text, **options)
-        )
+    async def call(
+        self,
+        tool: str,
+        args: Mapping[str, Any] | BaseModel | None = None,
+        *,
+        run_id: str | None = None,
+        user: str | None = None,
+        conversation: str | None = None,
+        metadata: Any = None,
+        drive: bool = True,
+    ) -> Run[Any]:
+        """Take one call through every gate, with no model. The same `run_id` is the same call."""
+        require_id("tool", tool)
+        given = arguments.plain_json("args", dict(args) if isinstance(args, Mapping) else args)
+        if not isinstance(given := {} if given is None else given, dict):
+            raise UsageError('args is a dict, as in {"cents": 900}.')
+        text = shorten(f"{tool}({keywords(given)})", 10_000)
+        started = replace(self._started(text, user, conversation, metadata, {}), direct=True)
+        events: list[Event] = [ev.Proposed(call=new_call_id(), tool=tool, arguments=as_text(given))]
+        if record := self.toolbox.records.get(
+            tool
+        ):  # So that a process without the tool leaves the call alone.
+            events.append(ev.Configured(tools=[record]))
+        return await self._start(run_id, New(started, events), {}, drive)
+
+    async def stream(
+        self,
+        text: str | None = None,
+        *,
+        user: str | None = None,
+        run_id: str | None = None,
+        conversation: str | None = None,
+        metadata: Any = None,
+        files: Sequence[FileSpec] = (),
+        untrusted: bool = False,
+        tools: Sequence[str] | None = None,
+        limits: Limits | None = None,
+        drive: bool = True,
+    ) -> AsyncGenerator[Event | Run[OutputT], None]:
+        """`run`, as events and pieces of text, and at last the Run. Closing it stops the run.
+
+        With a `run_id` and no text it is `resume`, and gives only what is new.
+        """
+        options: dict[str, Any] = {"user": user, "conversation": conversation, "metadata": metadata}
+        options |= {"files": files, "untrusted": untrusted, "tools": tools}
+        seen = 0
+        if text is None and run_id is not None:
+            if given := [name for name, value in options.items() if value]:
+                raise UsageError(f"{given[0]} is for a new run. Give its text, or leave that out.")
+            journal = await self._own(run_id)
+            run_id, seen = journal.run_id, len(journal.state.events)
+            cache.keep(journal)
+        feed = Feed(run_id := new_run_id() if run_id is None else run_id, seen)
+        agent = self.using(on_event=[*self.observers, feed])
+        if seen:
+            verb = agent.resume(run_id, limits=limits)
+        else:
+            verb = agent.run(text or "", run_id=run_id, limits=limits, drive=drive, **options)
+        with driving.cancel_means_stop():
+            running = asyncio.create_task(verb)
         running.add_done_callback(lambda _: feed.queue.put_nowait(None))
         try:
             while event := await feed.queue.get():
@@ -92,34 +146,75 @@ class Agent(Parts[OutputT]):
                 await asyncio.wait([running])
 
     async def resume(self, run_id: str, *, limits: Limits | None = None) -> Run[OutputT]:
-        """Drive on after a crash, a model failure or a limit."""
+        """Drive on after a crash, a model's failure, a limit or an interruption."""
+        order = Order(limits=_changes(limits), explicit=True)
         journal = await self._own(run_id)
-        await self._drive(journal, _changes(limits))
-        return await self._typed(journal)
+        await driving.drive(self, journal, order)
+        return await self._hand_back(journal)
 
     async def recover(self) -> list[Run[OutputT]]:
-        """Resume each run that needs a driver and has none, and return them."""
+        """Take up each run that needs a driver or a notification, and return those runs."""
 
         def log_failure(run_id: str, error: SureloopError) -> None:
             log.warning("run=%s was not recovered: %s", run_id, error)
 
-        return await resume_all(self, await self.due(), log_failure)
+        return await recover_runs(self, await self.due(), log_failure)
 
     async def due(self) -> list[str]:
-        """The ids of the runs that are running or have an expired approval, oldest first."""
-        return await due_runs(self)
+        """The ids of the runs that `recover` would take up, oldest first."""
+        return await recovery.due_runs(self)
+
+    async def import_history(
+        self,
+        conversation: str,
+        messages: Sequence[Any],
+        *,
+        user: str | None = None,
+        untrusted: bool = False,
+    ) -> Run[Any]:
+        """Begin a conversation from Chat Completions messages. Their calls are never run."""
+        require_id("conversation", conversation)
+        arguments.flags(untrusted=untrusted)
+        turns, files = read_history(messages)
+        started = self._started(
+            f"Imported history {digest(turns)[:12]}", user, conversation, None, {}
+        )
+        run_id = digest("import", conversation)[:16]  # So that a repeat is the same run.
+        latest = await self.store.find(Query(conversation=conversation, limit=1, any_sandbox=True))
+        journal = Journal(self.store, run_id)
+        if latest and not (await journal.refresh() and journal.state.started.text == started.text):
+            raise UsageError(f"Conversation {conversation!r} has begun already. Choose a new id.")
+        imported = ev.Imported(messages=turns, files=tuple(f.attachment for f in files) or None)
+        new = New(replace(started, untrusted=untrusted or None), [imported, ev.Answered()], files)
+        return await self._start(run_id, new, {}, drive=False)
+
+    # Deciding.
 
     async def approve(
-        self, run_id: str, call_id: str, *, by: str, drive: bool = True
+        self,
+        run_id: str,
+        call_id: Ids,
+        *,
+        by: str,
+        args: Mapping[str, Any] | None = None,
+        always: bool = False,
+        drive: bool = True,
     ) -> Run[OutputT]:
-        """Let a waiting call run, once, with the values shown in `pending`."""
-        return await self._decide(run_id, call_id, "approved", by, None, drive)
+        """Let waiting calls run, once, with the values in `pending` or as edited by `args`."""
+        arguments.flags(always=always)
+        if not isinstance(args, Mapping | None) or (args and len(_ids(call_id)) > 1):
+            raise UsageError('args edits the fields of one call, as in args={"cents": 800}.')
+        edit = arguments.plain_json("args", dict(args)) if args else None
+        return await self._decide(
+            run_id, _ids(call_id), Choice("approved", by, None, edit, always), drive
+        )
 
     async def reject(
-        self, run_id: str, call_id: str, *, by: str, reason: str = "", drive: bool = True
+        self, run_id: str, call_id: Ids, *, by: str, reason: str = "", drive: bool = True
     ) -> Run[OutputT]:
-        """Refuse a waiting call. The model is told the reason."""
-        return await self._decide(run_id, call_id, "rejected", by, _text("reason", reason), drive)
+        """Refuse waiting calls. The model is told the reason."""
+        choice = Choice("rejected", by, arguments.text("reason", reason))
+        return await self._decide(run_id, _ids(call_id), choice, drive)
 
     async def settle(
         self,
@@ -132,43 +227,64 @@ class Agent(Parts[OutputT]):
         drive: bool = True,
     ) -> Run[OutputT]:
         """Say whether a write in doubt took effect. This never executes it."""
-        if not isinstance(happened, bool):
-            raise UsageError("happened must be True or False.")
-        decision: Decision = "happened" if happened else "did_not_happen"
-        return await self._decide(run_id, call_id, decision, by, _json("result", result), drive)
+        arguments.flags(happened=happened)
+        result = arguments.plain_json("result", result)
+        choice = Choice("happened" if happened else "did_not_happen", by, result)
+        return await self._decide(run_id, _ids([call_id]), choice, drive)
 
     async def answer(
         self, run_id: str, call_id: str, text: str, *, by: str, drive: bool = True
     ) -> Run[OutputT]:
-        """Answer a hand-off."""
-        text = _text("The answer", text, required=True)
-        return await self._decide(run_id, call_id, "answered", by, text, drive)
+        """Answer a hand-off, or end a `wait` early."""
+        choice = Choice("answered", by, arguments.text("The answer", text, required=True))
+        return await self._decide(run_id, _ids([call_id]), choice, drive)
+
+    async def complete(
+        self, ref: str, result: Any = None, *, error: str | None = None, drive: bool = True
+    ) -> Run[OutputT]:
+        """Give a deferred call its result, or an `error` that says that it changed nothing."""
+        arguments.flags(drive=drive)
+        ref = arguments.text("ref", ref, required=True)
+        if error is not None:
+            error = arguments.text("error", error, required=True)
+            if result is not None:
+                raise UsageError("Give a result or an error, not both.")
+        journals = await deciding.complete(self, ref, result, error)
+        runs = [await self._go_on(journal, drive) for journal in journals]
+        return runs[0]
+
+    async def steer(self, run_id: str, text: str, *, by: str, drive: bool = True) -> Run[OutputT]:
+        """Add the user's words to a run, and withdraw its calls that have not started."""
+        require_id("by", by)
+        arguments.flags(drive=drive)
+        steered = ev.Steered(text=arguments.text("The message", text, required=True), by=by)
+        journal = await self._own(run_id)
+        if journal.parent or journal.state.started.direct:
+            kind = "a child. Steer its parent" if journal.parent else "one call. Reject or edit it"
+            raise UsageError(f"Run {run_id} is {kind} instead.")
+        if not await journal.append(steered):
+            status = journal.state.status
+            raise DecisionError(f"Run {run_id} is {status}. Send the message as a new run.")
+        await family.steer_children(journal)
+        return await self._go_on(journal, drive, also_if_halted=True)
 
     async def cancel(self, run_id: str, *, by: str) -> Run[OutputT]:
         """End a run and its children. A started write finishes, and is in doubt until it has."""
         require_id("by", by)
         journal = await self._own(run_id)
-        await cancel_tree(journal, by)
-        return await self._typed(journal)
+        await family.cancel_tree(journal, by)
+        await family.tell_parents(journal)
+        return await self._hand_back(journal)
 
-    async def delete(self, run_id: str) -> None:
-        """Erase an ended run and its children."""
-        journal = await self._own(run_id)
-        state = journal.state
-        if state.started.parent or journal.run_id != run_id:
-            raise UsageError(f"Run {run_id} is a child. Delete its parent instead.")
-        if not state.ended:
-            raise UsageError(f"Run {run_id} is {state.status}. Cancel it first.")
-        tree = await journal.tree()
-        if any(member.state.pending for member in tree):
-            raise UsageError(f"Run {run_id} has a write in doubt. Settle that first.")
-        for member in reversed(tree):
-            await self.store.delete(member.run_id)
-        forget_runs()
+    # Reading and erasing.
 
     async def get(self, run_id: str) -> Run[OutputT]:
         """The run as it stands."""
-        return await self._typed(await self._load(run_id))
+        journal = await self._load(run_id)
+        run = await self._view(journal)
+        if len(run.events) > cache.SLOW_TO_READ:
+            cache.keep(journal)
+        return run
 
     async def runs(
         self,
@@ -176,41 +292,96 @@ class Agent(Parts[OutputT]):
         status: Status | None = None,
         user: str | None = None,
         conversation: str | None = None,
-        since: float | None = None,
-        until: float | None = None,
+        since: Time | None = None,
+        until: Time | None = None,
         limit: int | None = None,
         offset: int = 0,
     ) -> list[Run[OutputT]]:
-        """This agent's runs, newest first. `since` and `until` are Unix times."""
-        if status not in (None, *get_args(Status)):
-            raise UsageError(f"status is one of: {', '.join(get_args(Status))}.")
-        query = Query(
+        """This agent's runs, newest first. For a great many, use `iter_runs`."""
+        arguments.page(limit, offset)
+        query = self._query(status, user, conversation, since, until)
+        found = storage.journals(self.store, replace(query, limit=limit, offset=offset))
+        return [await self._view(journal) async for journal in found]
+
+    async def iter_runs(
+        self,
+        *,
+        status: Status | None = None,
+        user: str | None = None,
+        conversation: str | None = None,
+        since: Time | None = None,
+        until: Time | None = None,
+    ) -> AsyncGenerator[Run[OutputT], None]:
+        """`runs`, one at a time, so that memory stays flat however many there are."""
+        query = self._query(status, user, conversation, since, until)
+        async for journal in storage.journals(self.store, query):
+            yield await self._view(journal)
+
+    async def calls(
+        self,
+        *,
+        tool: str | None = None,
+        outcome: Outcome | None = None,
+        by: str | None = None,
+        user: str | None = None,
+        text: str | None = None,
+        since: Time | None = None,
+        until: Time | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[Call]:
+        """Calls in any run of this agent or below one, newest first."""
+        arguments.strings(tool=tool, by=by, user=user, text=text)
+        arguments.one_of("outcome", outcome, Outcome)
+        arguments.page(limit, offset)
+        query = CallQuery(
             agent=self.name,
-            status=status,
+            sandbox=self.sandbox,
+            tool=tool,
+            outcome=outcome,
+            by=by,
             user=user,
-            conversation=conversation,
-            since=since,
-            until=until,
+            text=text,
+            since=arguments.unix_time("since", since),
+            until=arguments.unix_time("until", until),
             limit=limit,
             offset=offset,
         )
-        journals = [Journal(self.store, run.id) for run in await self.store.find(query)]
-        return [await self._typed(journal) for journal in journals if await journal.refresh()]
+        return await storage.find_calls(self.store, query)
 
     async def watch(self, run_id: str, since: int = 0) -> AsyncGenerator[Event, None]:
         """The events after `since` of a run driven anywhere, for as long as it runs or waits."""
+        arguments.count("since", since)
         async for event in (await self._load(run_id)).follow(since):
             yield event
+
+    async def delete(self, run_id: str) -> None:
+        """Erase an ended run and its children. Its id cannot be used again."""
+        journal = await self._own(run_id)
+        state = journal.state
+        if journal.parent or journal.run_id != run_id:
+            raise UsageError(f"Run {run_id} is a child. Delete its parent instead.")
+        if not state.ended:
+            raise UsageError(f"Run {run_id} is {state.status}. Cancel it first.")
+        if (ids := await storage.deletable(journal)) is None:
+            raise UsageError(f"Run {run_id} has a write in doubt. Settle that first.")
+        await storage.delete_runs(self.store, ids)
+
+    async def prune(self, *, before: Time | None = None, user: str | None = None) -> int:
+        """Erase the matching runs that have ended and have nothing in doubt, and count them."""
+        return await prune_runs(self, before, user)
 
     def as_tool(
         self,
         description: str,
         *,
         name: str | None = None,
-        permit: Callable[[Context, Any], Any] | None = None,
-        approval: bool | Callable[[Context, Any], Any] = False,
+        permit: Callable[[Context[Any], Any], Any] | None = None,
+        approval: bool | Callable[[Context[Any], Any], Any] | Approval = False,
+        independent: bool = False,
     ) -> Tool[..., Any]:
         """This agent as another's tool. Each call is a run of its own, with its own approvals."""
+        self.check_has_model()
 
         class Task(BaseModel):
             request: str = Field(
@@ -218,75 +389,178 @@ class Agent(Parts[OutputT]):
             )
 
         return Tool(
-            name or self.name,
+            self.name if name is None else name,
             description,
             Task,
             lambda args: self.run(args.request),  # For calling it directly. A parent delegates.
             effect="idempotent",
             permit=permit,
             approval=approval,
+            independent=independent,
             child=self,
         )
 
     run_sync = sync_twin(run)
+    call_sync = sync_twin(call)
     resume_sync = sync_twin(resume)
     recover_sync = sync_twin(recover)
+    due_sync = sync_twin(due)
+    import_history_sync = sync_twin(import_history)
     approve_sync = sync_twin(approve)
     reject_sync = sync_twin(reject)
     settle_sync = sync_twin(settle)
     answer_sync = sync_twin(answer)
+    complete_sync = sync_twin(complete)
+    steer_sync = sync_twin(steer)
     cancel_sync = sync_twin(cancel)
-    delete_sync = sync_twin(delete)
     get_sync = sync_twin(get)
     runs_sync = sync_twin(runs)
+    calls_sync = sync_twin(calls)
+    delete_sync = sync_twin(delete)
+    prune_sync = sync_twin(prune)
 
     def __repr__(self) -> str:
         return f"<Agent {self.name} with tools: {self.toolbox.names()}>"
 
+    def _started(
+        self,
+        text: str,
+        user: str | None,
+        conversation: str | None,
+        metadata: Any,
+        limits: dict[str, Any],
+    ) -> ev.Started:
+        arguments.optional_ids(user=user, conversation=conversation)
+        return ev.Started(
+            agent=self.name,
+            text=text,
+            limits=self.limits.model_dump() | limits,
+            user=user,
+            conversation=conversation,
+            metadata=arguments.plain_json("metadata", metadata),
+            origin=self.full_origin(),
+            sandbox=self.sandbox,
+        )
+
+    async def _start(
+        self, run_id: str | None, new: New, limits: dict[str, Any], drive: bool
+    ) -> Run[Any]:
+        arguments.optional_ids(run_id=run_id)
+        arguments.flags(drive=drive)
+        journal = Journal(self.store, run_id or new_run_id(), self.observers)
+        order = Order(new)
+        if run_id and await journal.refresh():
+            driving.check_same(journal.state, new)
+            order = Order(limits=limits)
+        if drive:
+            await driving.drive(self, journal, order)
+        elif order.new:
+            await driving.create(self, journal, new)
+        await notify(self, journal)
+        return await self._view(journal)
+
+    async def _decide(
+        self, run_id: str, items: list[str], choice: Choice, drive: bool
+    ) -> Run[OutputT]:
+        require_id("by", choice.by)
+        arguments.flags(drive=drive)
+        journal = await self._own(run_id)
+        # If the run is driven on at once, one sync to disk serves the decision and what follows.
+        fresh = await deciding.decide(self, journal, items, choice, sync=not drive)
+        return await self._go_on(journal, drive, also_if_halted=fresh)
+
+    async def _go_on(
+        self, journal: Journal, drive: bool, also_if_halted: bool = False
+    ) -> Run[OutputT]:
+        status = journal.state.status
+        try:
+            if drive and (
+                status == "running" or (also_if_halted and status in ("stopped", "failed"))
+            ):
+                await driving.drive_after_decision(self, journal)
+        finally:
+            await journal.sync()
+        return await self._hand_back(journal)
+
+    async def _hand_back(self, journal: Journal, patience: float = MOMENT_SECONDS) -> Run[OutputT]:
+        await notify(self, journal, patience)
+        run = await self._view(journal)
+        cache.keep(journal)
+        return run
+
     async def _load(self, run_id: str) -> Journal:
-        return await Journal(self.store, run_id, self.observers).load()
+        if not isinstance(run_id, str):
+            raise UsageError(
+                f"run_id must be a string, such as run.id, not {type(run_id).__name__}."
+            )
+        return await cache.take(self.store, run_id, self.observers)
 
     async def _own(self, run_id: str) -> Journal:
         """The run, or if it is another agent's child, the run of this agent above it."""
         journal = await self._load(run_id)
+        if own := deciding.own_run(self, journal):
+            return own
         owner = journal.state.started.agent
-        while journal.state.started.agent != self.name:
-            if journal.state.started.parent is None:
-                raise UsageError(
-                    f"Run {run_id} belongs to {owner}, not {self.name}. Use that agent."
-                )
-            journal = await self._load(journal.state.started.parent)
-        return journal
+        raise UsageError(f"Run {run_id} belongs to {owner}, not {self.name}. Use that agent.")
 
-    async def _drive(
-        self, journal: Journal, limits: dict[str, Any], new: Started | None = None
-    ) -> None:
-        if isinstance(ended := journal.state.ended, Cancelled):
-            await cancel_tree(journal, ended.by)  # In case the canceller died half way down.
-        elif not ended:
-            await drive(self, journal, limits, new)
-
-    async def _decide(
-        self, run_id: str, call_id: str, decision: Decision, by: str, value: Any, drive: bool
-    ) -> Run[OutputT]:
-        require_id("by", by)
-        journal = await self._own(run_id)
-        fresh = await decide(self, journal, call_id, decision, by, value)
-        status = journal.state.status
-        if drive and (status == "running" or (fresh and status in ("stopped", "failed"))):
-            with suppress(RunBusy):  # That driver looks for decisions once it has let go.
-                await self._drive(journal, {})
-        return await self._typed(journal)
-
-    async def _typed(self, journal: Journal) -> Run[OutputT]:
-        run = await journal.snapshot()
-        if self.answer_schema and run.status == "done" and run.agent == self.name:
+    async def _view(self, journal: Journal) -> Run[OutputT]:
+        run, turns = await journal.snapshot(), journal.state.turns
+        if self.answer_schema and run.status == "done" and run.agent == self.name and run.steps:
             with suppress(Invalid):  # The type has changed since, so the answer stays plain JSON.
-                given = parse_answer(journal.state.turns[-1].reply.text)
-                run = replace(
-                    run, output=self.answer_schema.restore(given, run.output, exact=False)
-                )
+                run = replace(run, output=typed_output(self, turns[-1].reply.text, run.output))
         return run
+
+    def _query(self, status: Any, user: Any, conversation: Any, since: Any, until: Any) -> Query:
+        arguments.one_of("status", status, Status)
+        arguments.strings(user=user, conversation=conversation)
+        return Query(
+            agent=self.name,
+            sandbox=self.sandbox,
+            status=status,
+            user=user,
+            conversation=conversation,
+            since=arguments.unix_time("since", since),
+            until=arguments.unix_time("until", until),
+        )
+
+
+async def wake(
+    agent: Agent[OutputT], run_id: str, *, retry: bool = False, patience: float = MOMENT_SECONDS
+) -> Run[OutputT]:
+    """`resume` for a sweep, whose list may be stale: drive the run only if it is still due.
+
+    With `retry`, so is one whose model was unavailable. One that was interrupted never is.
+    """
+    journal = await agent._own(run_id)
+    if recovery.is_due(journal) or (retry and journal.state.reason == "model_unavailable"):
+        await driving.drive(agent, journal, Order())
+    return await agent._hand_back(journal, patience)
+
+
+async def recover_runs(
+    agent: Agent[OutputT], ids: Sequence[str], failed: Callable[[str, SureloopError], object]
+) -> list[Run[OutputT]]:
+    """Wake these runs, and only then wait for their notifications, which may be slow."""
+    runs = await recovery.for_each_run(lambda run_id: wake(agent, run_id, patience=0), ids, failed)
+    await wait_for_deliveries()
+    return runs
+
+
+async def prune_runs(
+    agent: Agent[Any], before: Time | None, user: str | None, *, dry_run: bool = False
+) -> int:
+    if before is None and user is None:
+        raise UsageError("prune needs before, user or both. It never erases every run unasked.")
+    query = agent._query(None, user, None, None, arguments.unix_time("before", before))
+    return await storage.prune(agent.store, replace(query, top_level=True), dry_run)
+
+
+async def refusal(agent: Agent[Any], run_id: str, item: str, by: str) -> str | None:
+    """Why this person may not decide on a pending item, or None if they may."""
+    journal = await agent._own(run_id)
+    why = await deciding.refusal(agent, journal, item, by)
+    cache.keep(journal)
+    return why
 
 
 def new_run_id() -> str:
@@ -300,22 +574,12 @@ def _changes(limits: Limits | None) -> dict[str, Any]:
     return limits.changes()
 
 
-def _text(name: str, text: object, *, required: bool = False) -> str:
-    if not isinstance(text, str) or (required and not text.strip()):
-        raise UsageError(f"{name} is empty or is not text. Give a string with words in it.")
-    if len(text) > MAX_TEXT_CHARS:
-        raise UsageError(f"{name} is longer than {MAX_TEXT_CHARS:,} characters. Shorten it.")
-    return clean(text)
-
-
-def _json(name: str, value: object) -> Any:
-    if value is None:
-        return None
-    try:
-        text = dumps(value).decode()
-        parse(text)
-    except Invalid as error:
-        raise UsageError(f"{name}: {error}") from None
-    except (TypeError, ValueError, RecursionError):
-        raise UsageError(f"{name} must be plain JSON. Live objects go in deps.") from None
-    return json.loads(text)
+def _ids(ids: Any) -> list[str]:
+    listed = (
+        [ids] if isinstance(ids, str) else list(ids) if isinstance(ids, list | tuple | set) else []
+    )
+    if not listed or not all(isinstance(each, str) for each in listed):
+        raise UsageError(
+            "call_id must be an id such as run.pending[0].id. approve and reject also take a list."
+        )
+    return listed

@@ -10,6 +10,6 @@ def now() -> float:
     return time.time() + offset
 
 
-def backoff(failures: int, first: float, longest: float) -> float:
+def backoff(failures: int, first: float, longest: float, jitter: float = 0.5) -> float:
     """Seconds to wait before a retry. It doubles with each earlier failure, and has jitter."""
-    return min(first * 2.0 ** min(failures, 32), longest) * random.uniform(0.5, 1)
+    return min(first * 2.0 ** min(failures, 32), longest) * random.uniform(1 - jitter, 1)

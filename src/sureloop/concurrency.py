@@ -8,15 +8,17 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from typing import Any, Generic, ParamSpec, TypeVar
+
+from sureloop.errors import Unavailable
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-IDLE_THREAD_SECONDS = 10
+IDLE_THREAD_SECONDS = 2
 
 
 def per_process(make: Callable[[], T]) -> Callable[[], T]:
@@ -53,42 +55,77 @@ class LoopThread:
             return self.loop
 
 
+class Threads:
+    """Daemon threads that are reused. There is no bound, so that a stuck job holds up no other."""
+
+    def __init__(self) -> None:
+        self._idle: list[queue.SimpleQueue[Callable[[], None] | None]] = []
+        self._closed = False
+
+    def spawn(self, job: Callable[[], None]) -> None:
+        try:
+            self._idle.pop().put(job)
+        except IndexError:
+            inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+            inbox.put(job)
+            threading.Thread(target=self._work, args=(inbox,), name="sureloop", daemon=True).start()
+
+    def close(self) -> None:
+        """End each thread once its job is done."""
+        self._closed = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().put(None)
+
+    def _work(self, inbox: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+        while True:
+            try:
+                job = inbox.get(timeout=IDLE_THREAD_SECONDS)
+            except queue.Empty:
+                with contextlib.suppress(ValueError):  # It was taken just now, and a job is coming.
+                    self._idle.remove(inbox)
+                    return
+                continue
+            if job:
+                job()
+            if self._closed and inbox.empty():
+                return
+            del job
+            self._idle.append(inbox)
+
+
 class _Process:
     def __init__(self) -> None:
-        self.idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+        self.threads = Threads()
         self.background = LoopThread("sureloop")
 
 
 _process = per_process(_Process)
+_run_threads: ContextVar[Threads | None] = ContextVar("run_threads", default=None)
 
 
 def spawn(job: Callable[[], None]) -> None:
-    """Run `job` on a daemon thread. The pool has no bound, so a stuck job holds up no other."""
+    """Run a job of Sureloop's own on a daemon thread."""
+    _process().threads.spawn(job)
+
+
+@contextlib.contextmanager
+def own_threads() -> Iterator[None]:
+    """Let the blocking functions of one run share threads with each other, and with no other run.
+
+    Otherwise whatever a tool keeps in a `threading.local` would pass to the next user's run.
+    """
+    threads = Threads()
+    token = _run_threads.set(threads)
     try:
-        _process().idle.pop().put(job)
-    except IndexError:
-        inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        inbox.put(job)
-        threading.Thread(target=_work, args=(inbox,), name="sureloop", daemon=True).start()
-
-
-def _work(inbox: "queue.SimpleQueue[Callable[[], None]]") -> None:
-    idle = _process().idle
-    while True:
-        try:
-            job = inbox.get(timeout=IDLE_THREAD_SECONDS)
-        except queue.Empty:
-            with contextlib.suppress(ValueError):  # Taken just now, so a job is on its way.
-                idle.remove(inbox)
-                return
-        else:
-            job()
-            del job
-            idle.append(inbox)
+        yield
+    finally:
+        _run_threads.reset(token)
+        threads.close()
 
 
 def in_thread(function: Callable[..., T], *args: Any) -> "Future[T]":
-    """Call a blocking function with the caller's context variables."""
+    """Call a user's blocking function, with the caller's context variables."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
     context = copy_context()
@@ -101,8 +138,27 @@ def in_thread(function: Callable[..., T], *args: Any) -> "Future[T]":
         except BaseException as error:
             future.set_exception(error)
 
-    spawn(job)
+    try:
+        if threads := _run_threads.get():
+            threads.spawn(job)
+        else:
+            threading.Thread(target=job, name="sureloop", daemon=True).start()
+    except RuntimeError:
+        raise Unavailable("The process has reached its limit of threads or memory.") from None
     return future
+
+
+class Protected(asyncio.Task[T]):
+    """A task that goes on when `asyncio.run` cancels all tasks as it ends, and so is waited for."""
+
+    on_shutdown: Callable[[], object] | None = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.get_loop().is_running():  # This comes from a timeout, or from the task's owner.
+            return super().cancel(msg)
+        if self.on_shutdown:
+            self.on_shutdown()
+        return False
 
 
 def resolve_all(results: Iterable[tuple["asyncio.Future[Any]", Any]]) -> None:

@@ -1,6 +1,7 @@
 """What Sureloop raises to the developer, and what tools and models raise to Sureloop."""
 
 import logging
+import math
 import os
 import traceback
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ Failure = Literal["model_unavailable", "model_error", "refusal", "context_overfl
 
 
 class SureloopError(Exception):
-    """An error whose text is one message that names the cause and the mend."""
+    """An error whose text is one message that names the cause and the fix."""
 
 
 class UsageError(SureloopError):
@@ -22,6 +23,14 @@ class UsageError(SureloopError):
 
 class UnknownRun(UsageError):
     """The store has no such run."""
+
+
+class UnknownRef(UsageError):
+    """No call waits under that reference, or not yet. The sender should try again."""
+
+
+class MissingCode(UsageError):
+    """This process lacks the code for a call of the run, so it left the run alone."""
 
 
 class RunBusy(SureloopError):
@@ -38,6 +47,10 @@ class DecisionError(SureloopError):
 
 class StoreError(SureloopError):
     """A store that cannot be used."""
+
+
+class HandedOver(StoreError):
+    """The run was copied to another store, and can go on only there."""
 
 
 class ModelError(Exception):
@@ -78,6 +91,20 @@ class InDoubt(Exception):
 
 class Handoff(Exception):
     """Raised by a tool: nothing was changed, and the run waits for a person's `answer`."""
+
+
+class Deferred(Exception):
+    """Raised by a tool: the work was accepted, and `Agent.complete` brings its result later."""
+
+    kind: ClassVar[Literal["external", "timer"]] = "external"
+
+    def __init__(self, ref: str | None = None, seconds: float = 86_400) -> None:
+        if not (ref is None or (isinstance(ref, str) and ref and ref.isprintable())):
+            raise UsageError("Deferred: ref must be a string of printable characters.")
+        if type(seconds) not in (int, float) or not 0 <= seconds < math.inf:
+            raise UsageError("Deferred: seconds must be a number, 0 or more.")
+        super().__init__(ref, seconds)
+        self.ref, self.seconds = ref, seconds
 
 
 def describe(error: BaseException) -> str:

@@ -1,8 +1,12 @@
 """Images, PDFs and text files that go with a request or a tool's result."""
 
 import hashlib
+import mimetypes
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from sureloop.errors import UsageError
 from sureloop.limits import MAX_FILE_BYTES
@@ -70,3 +74,42 @@ class File(Encodable):
     def attachment(self) -> Attachment:
         digest = hashlib.sha256(self.data).hexdigest()
         return Attachment(digest, self.media_type, self.name, len(self.data))
+
+
+FileSpec = File | str | os.PathLike[str]
+
+
+def read_files(given: Sequence[FileSpec]) -> list[File]:
+    """Files as they are, and paths read from disk. An address is never fetched."""
+    if not isinstance(given, list | tuple) or not all(
+        isinstance(x, File | str | os.PathLike) for x in given
+    ):
+        raise UsageError('files is a list of paths or File values, as in files=["invoice.pdf"].')
+    files: list[File] = []
+    for each in given:
+        files.append(each if isinstance(each, File) else _read(each))
+        if sum(len(file.data) for file in files) > MAX_FILE_BYTES:
+            raise UsageError(f"The files hold more than {MAX_FILE_BYTES:,} bytes. Send fewer.")
+    return files
+
+
+def _read(path: str | os.PathLike[str]) -> File:
+    if "://" in str(path):
+        raise UsageError("Sureloop fetches no URL. Download the file, and give its path.")
+    try:
+        with Path(path).expanduser().open("rb") as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise UsageError(f"Cannot read {str(path)!r:.300}: {why}. Check the path.") from None
+    return File(data, media_type_of(Path(path).name), Path(path).name)
+
+
+def media_type_of(name: str) -> str:
+    """The type that a file's name implies. Anything unknown is tried as text."""
+    guess = "image/webp" if name.lower().endswith(".webp") else mimetypes.guess_type(name)[0] or ""
+    known = guess.startswith(("text/", "image/", "audio/", "video/")) or guess in (
+        PDF_TYPE,
+        *_OTHER_TEXT_TYPES,
+    )
+    return guess if known else "text/plain"

@@ -3,18 +3,27 @@
 These names may change in any release. Applications need none of them.
 """
 
-from sureloop.agent import new_run_id
-from sureloop.calls import CallState
+from sureloop.agent import new_run_id, prune_runs, recover_runs, refusal, wake
+from sureloop.arguments import Time, unix_time
 from sureloop.concurrency import background_loop, invoke, run_sync, spawn, sync_twin
-from sureloop.conversations import other_runs
-from sureloop.journal import Journal, read_run
-from sureloop.limits import MAX_ID_CHARS, MAX_TEXT_CHARS
-from sureloop.observers import Observer
-from sureloop.recovery import resume_all
-from sureloop.report import keywords, report_lines
-from sureloop.rows import decode, from_dict
-from sureloop.state import State
-from sureloop.stores import Claim, Query, Store, StoreSpec, Summary, open_store
+from sureloop.files import Attachment, media_type_of
+from sureloop.gate.checks import review_of, verdict
+from sureloop.gate.decisions import check_approver
+from sureloop.journal.call import CallState
+from sureloop.journal.format import decode, encode, from_dict
+from sureloop.journal.index import event_reservations, summarize
+from sureloop.journal.journal import Journal, read_run
+from sureloop.journal.observers import Observer
+from sureloop.journal.report import describe_write, keywords, report_lines
+from sureloop.journal.state import State
+from sureloop.journal.storage import backup, find_calls, index_old_runs
+from sureloop.limits import MAX_FILE_BYTES, MAX_ID_CHARS, MAX_TEXT_CHARS
+from sureloop.runtime.driver import Driver
+from sureloop.runtime.driving import cancel_means_stop
+from sureloop.runtime.exchanges import load_files
+from sureloop.runtime.history import History, messages_of
+from sureloop.runtime.replies import configuration_now, judgement
+from sureloop.stores import CallQuery, Changes, Claim, Query, Store, StoreSpec, Summary, open_store
 from sureloop.stores.copy import copy
 from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
 from sureloop.tools import Toolset
@@ -23,11 +32,17 @@ from sureloop.values import values_of
 
 __all__ = [
     "DEFAULT_PATH",
+    "MAX_FILE_BYTES",
     "MAX_ID_CHARS",
     "MAX_TEXT_CHARS",
     "MEMORY",
+    "Attachment",
+    "CallQuery",
     "CallState",
+    "Changes",
     "Claim",
+    "Driver",
+    "History",
     "Invalid",
     "Journal",
     "Observer",
@@ -37,23 +52,43 @@ __all__ = [
     "Store",
     "StoreSpec",
     "Summary",
+    "Time",
     "Toolset",
     "background_loop",
+    "backup",
+    "cancel_means_stop",
+    "check_approver",
+    "configuration_now",
     "copy",
     "decode",
+    "describe_write",
+    "encode",
+    "event_reservations",
+    "find_calls",
     "from_dict",
+    "index_old_runs",
     "invoke",
+    "judgement",
     "keywords",
+    "load_files",
+    "media_type_of",
+    "messages_of",
     "new_run_id",
     "open_store",
-    "other_runs",
     "parse",
     "parse_arguments",
+    "prune_runs",
     "read_run",
+    "recover_runs",
+    "refusal",
     "report_lines",
-    "resume_all",
+    "review_of",
     "run_sync",
     "spawn",
+    "summarize",
     "sync_twin",
+    "unix_time",
     "values_of",
+    "verdict",
+    "wake",
 ]

@@ -1,5 +1,6 @@
 """What the loop and a model say to each other, whatever the protocol."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -72,6 +73,14 @@ class ToolCall(Final):
     arguments: str = "{}"  # JSON text exactly as the model wrote it, so perhaps broken.
     provider_id: str = ""  # May be empty or repeated.
     id: str = ""  # The runtime's own, set on recording: nine letters and digits, unique.
+
+
+_ID_LETTERS = b"abcdefghijkmnpqrstuvwxyz23456789" * 8  # A letter for each value of a byte.
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, which is the one form that every provider accepts."""
+    return os.urandom(9).translate(_ID_LETTERS).decode()
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:

@@ -1,10 +1,11 @@
 """Text that is safe to store, send and show."""
 
 import contextlib
+import hashlib
 import json
 import re
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
@@ -48,10 +49,10 @@ def clean(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any, inf_nan_mode: Literal["null", "constants"] = "null") -> bytes:
     """Encode compact JSON, replacing lone surrogates as `clean` does."""
     try:
-        return to_json(value, inf_nan_mode="null")
+        return to_json(value, inf_nan_mode=inf_nan_mode)
     except (PydanticSerializationError, UnicodeError):
         text = json.dumps(value, ensure_ascii=False, default=_plain)
         return text.encode(errors="replace")
@@ -63,6 +64,11 @@ def loads(data: str | bytes) -> Any:
         return from_json(data)
     except (ValueError, TypeError):
         return json.loads(data)
+
+
+def digest(*parts: Any) -> str:
+    """A key that stands for these values, and holds none of their text."""
+    return hashlib.blake2b(dumps(parts), digest_size=16).hexdigest()
 
 
 def _plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ import pytest
 from console.shop import Client, eventually
 
 from sureloop.concurrency import run_sync
-from sureloop.journal import read_run
+from sureloop.lowlevel import read_run
 from sureloop.stores import open_store
 
 SURELOOP = str(Path(sys.executable).with_name("sureloop"))

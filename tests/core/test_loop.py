@@ -26,7 +26,7 @@ from sureloop import (
     UnknownRun,
     UsageError,
     ask_person,
-    rows,
+    lowlevel,
     tool,
 )
 from sureloop.events import Started
@@ -131,7 +131,7 @@ async def test_a_stream_is_the_journal_with_text_and_then_the_run(store):
         None,
         "final",
     ]
-    assert tuple(rows.from_dict(event.to_dict()) for event in run.events) == run.events
+    assert tuple(lowlevel.from_dict(event.to_dict()) for event in run.events) == run.events
 
 
 async def test_watch_follows_a_run_through_its_wait(store):

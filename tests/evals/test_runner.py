@@ -9,7 +9,7 @@ from pydantic import create_model
 
 from sureloop import Limits, UsageError
 from sureloop.evals import Case, Eval, evaluate, find_patterns, judge, list_evals, read_eval
-from sureloop.journal import read_run
+from sureloop.lowlevel import read_run
 from sureloop.models import Fallback, ModelError, Planner
 from sureloop.stores import Query, open_store
 from sureloop.testing.provider import StandIn, error

@@ -14,9 +14,9 @@ from unittest import mock
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from proof.world import LOST_REPLY, Process, World
+from sureloop.driver import Driver
 
 from sureloop import DecisionError, Limits, RunBusy
-from sureloop.driver import Driver
 from sureloop.stores import Query
 from sureloop.testing import Clock, replay
 from sureloop.testing.mortal import Crash

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 from proof.shop import plan
 
-from sureloop import Limits, rows
+from sureloop import Limits
 from sureloop.stores import Query
 from sureloop.testing import call, replay
 
 FORMATS = Path(__file__).parent / "formats"
+RENAMED = {"marks": "fingerprints", "landed": "took_effect"}
 
 
 @pytest.fixture
@@ -22,16 +23,27 @@ def store(tmp_path):
     return tmp_path / "runs.db"
 
 
+def holds(new, old):
+    """Whether all that was stored is there, beside the fields that have been added since."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
 async def test_every_kind_of_event_is_read_with_all_its_fields(agent):
     kinds = set()
     for listed in await agent.store.find(Query()):
         run = await agent.get(listed.id)
         stored = list(map(json.loads, await agent.store.read(run.id)))
         for row, event in zip(stored, run.events, strict=True):
-            assert row.items() <= event.to_dict().items()
-        assert (run.status, run.pending, run.usage) == (listed.status, listed.pending, listed.usage)
+            assert holds(event.to_dict(), {RENAMED.get(k, k): v for k, v in row.items()})
+        assert (run.status, run.usage) == (listed.status, listed.usage)
+        shown = [[(p.id, p.kind, p.args, p.text) for p in x.pending] for x in (run, listed)]
+        assert shown[0] == shown[1]
         kinds |= {type(event) for event in run.events}
-    assert kinds == set(rows.STORED.values())
+    assert len(kinds) == 16  # All the kinds that format 1 has.
 
 
 async def test_each_run_stands_as_it_did(agent):

@@ -178,7 +178,7 @@ def edited(line, **changes):
 DAMAGE = {
     "not an exported run": lambda lines: lines[1:],
     "is not an exported": lambda lines: [],
-    "Upgrade Sureloop": lambda lines: [edited(lines[0], format=2), *lines[1:]],
+    "Upgrade Sureloop": lambda lines: [edited(lines[0], format=3), *lines[1:]],
     "incomplete": lambda lines: lines[:-1],
     "line 2": lambda lines: [lines[0], edited(lines[1], text=5), *lines[2:]],
     "line 3": lambda lines: lines[:2] + lines[3:],

@@ -7,8 +7,10 @@ SOAK = Path(__file__).parents[2] / "benchmarks/soak.py"
 # The soak on a core that retries any write.
 RECKLESS = """
 import runpy, sys
-from sureloop.tools import execute
-execute._Execution.may_retry = lambda self: True
+from sureloop.gate import execute
+from sureloop.journal import call
+call.MOVES["retry a write"] = call.MOVES["retry"]
+execute.Execution.may_retry = lambda self: True
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from proof.machine import Machine, without_backoff
+from sureloop.state import State
 
 from sureloop import driving, history
 from sureloop.calls import CallState
-from sureloop.state import State
 from sureloop.tools import execute, gates
 
 EXAMPLES = int(os.environ.get("SURELOOP_TEST_EXAMPLES", 0))

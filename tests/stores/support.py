@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import json
 import subprocess
 import sys
 import time
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 
 import asyncpg
 
 from sureloop.errors import RunBusy
 from sureloop.models import Usage
-from sureloop.stores import Summary
+from sureloop.stores import NO_CHANGES, CallRow, Reservation, Summary
 
 ROOT = Path(__file__).parents[2]
 
@@ -40,9 +42,25 @@ def summary(run_id, **changes):
     return replace(plain, **changes)
 
 
-async def add(store, run_id, seq, *rows, claim=None, durable=False, **changes):
+async def add(store, run_id, seq, *rows, claim=None, durable=False, keep=NO_CHANGES, **changes):
     about = summary(run_id, **changes) if seq == 1 or changes else None
-    return await store.append(run_id, seq, rows, summary=about, durable=durable, claim=claim)
+    options = {"summary": about, "durable": durable, "claim": claim, "changes": keep}
+    return await store.append(run_id, seq, rows, **options)
+
+
+def call_row(run_id, id, args=None, result=None, **changes):
+    data = json.dumps({"id": id, "tool": "unsearched", "args": args or {}, "result": result})
+    plain = CallRow(id, run_id, run_id, "a", "a", None, None, "pay", 1.0, "ok", (), (), data)
+    return replace(plain, **changes)
+
+
+def ids(calls):
+    return [json.loads(data)["id"] for data in calls]
+
+
+def hold(key, holder, amount, at=0, limit=None, expires=None):
+    limit = None if limit is None else Decimal(limit)
+    return Reservation(key, holder, Decimal(amount), at, limit, expires)
 
 
 async def sql(url, statement):
@@ -78,7 +96,7 @@ def short_lease(store):
 def python(code, *args):
     """Another process, killed when the block ends."""
     prelude = f"import asyncio, os, sys, time; sys.path.insert(0, {str(ROOT / 'tests')!r})\n"
-    prelude += "from sureloop.stores import *\nfrom stores.support import add\n"
+    prelude += "from sureloop.stores import *\nfrom stores.support import add, call_row, hold\n"
     command = [sys.executable, "-u", "-c", prelude + code, *map(str, args)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, text=True, **pipes) as process:

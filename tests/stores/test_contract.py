@@ -9,12 +9,8 @@ from stores.support import add, once_free, python, short_lease, summary
 
 from sureloop.errors import RunBusy
 from sureloop.events import Pending
-from sureloop.stores import Query, open_store
-
-
-@pytest.fixture
-def db(store):
-    return open_store(store)
+from sureloop.files import File
+from sureloop.stores import Changes, Query
 
 
 async def test_rows_come_back_in_order_from_any_position(db):
@@ -23,6 +19,8 @@ async def test_rows_come_back_in_order_from_any_position(db):
     assert await add(db, "r", 3, "c", durable=True)
     assert await db.read("r") == ["a", "b", "c"]
     assert await db.read("r", 2) == ["c"]
+    assert await db.read("r", 1, limit=1) == ["b"]
+    assert await add(db, "r", 4, durable=True)
     assert await db.read("r", 3) == await db.read("missing") == await db.read("r\0") == []
 
 
@@ -40,7 +38,7 @@ async def test_an_append_at_any_but_the_next_position_changes_nothing(db, seq):
     assert not await add(db, "r", seq, "x", "y", "z", status="done")
     assert not await add(db, "r", seq, "x")
     assert await db.read("r") == ["a", "b"]
-    assert await db.find(Query()) == [summary("r")]
+    assert await db.find(Query()) == [summary("r", number=1)]
 
 
 async def test_of_racing_appends_exactly_one_wins_even_if_they_are_alike(db):
@@ -61,10 +59,10 @@ async def test_concurrent_runs_each_get_their_own_answer(db):
 async def test_a_deleted_run_is_gone_and_its_id_is_free(db):
     await add(db, "kept", 1, "k")
     await add(db, "r", 1, "a", "b")
-    await db.delete("r")
-    await db.delete("r")
+    await db.delete(["r"])
+    await db.delete(["r"])
     assert not await add(db, "r", 3, "late")
-    assert await db.find(Query()) == [summary("kept")]
+    assert await db.find(Query()) == [summary("kept", number=1)]
     assert await add(db, "r", 1, "new")
     assert await db.read("r") == ["new"]
 
@@ -86,6 +84,11 @@ ITEM = Pending(id="c", run_id="ab", kind="approval", tool="t", args={"x": "\0"},
         (Query(since=2, until=4), ["a%", "b"]),
         (Query(due=49), ["a%"]),
         (Query(due=50), ["a%", "ab"]),
+        (Query(notify=6), []),
+        (Query(notify=7), ["ab"]),
+        (Query(before=3), ["b", "ab"]),
+        (Query(sandbox="trial"), ["t"]),
+        (Query(any_sandbox=True, limit=2), ["t", "Ac"]),
         (Query(pending=True), ["ab"]),
         (Query(top_level=True), ["Ac", "b", "ab"]),
     ],
@@ -95,7 +98,8 @@ async def test_queries(db, query, ids):
     await add(db, "b", 1, "x", user="ann", agent="other", status="done", created=2)
     await add(db, "a%", 1, "x", parent="ab", due=0, created=3)
     await add(db, "Ac", 1, "x", conversation="talk", created=4)
-    await add(db, "ab", 2, "x", status="waiting", pending=(ITEM,), due=50)
+    await add(db, "ab", 2, "x", status="waiting", pending=(ITEM,), waiting=1, due=50, notify=7)
+    await add(db, "t", 1, "x", sandbox="trial", due=0, notify=0, waiting=1)
     await add(db, "ab", 3, "x")
     found = await db.find(query)
     assert [run.id for run in found] == ids
@@ -184,3 +188,37 @@ async def test_a_huge_limit_or_offset_is_no_error(db):
     await add(db, "r", 1, "a")
     assert len(await db.find(Query(limit=10**24))) == 1
     assert await db.find(Query(offset=10**24)) == []
+
+
+async def test_a_conversation_lists_how_far_each_run_has_come(db):
+    for id, changes in {
+        "a": {},
+        "other": {"user": "bob"},
+        "b": {},
+        "c": {"status": "running"},
+    }.items():
+        await add(db, id, 1, "x", **{"conversation": "talk", "status": "done", **changes})
+    await add(db, "b", 2, "y", "z")
+    assert await db.conversation("talk", "a", None) == [("a", 1), ("b", 3), ("c", None)]
+    assert await db.conversation("talk", "a", None, "b") == [("b", 3), ("c", None)]
+    assert len(await db.conversation("talk", "a", None, "other")) == 3
+    assert await db.conversation("talk", "a", "bob") == [("other", 1)]
+    assert await db.conversation("talk", "another", None) == []
+
+
+async def test_a_file_stays_until_the_last_run_that_has_it_is_deleted(db):
+    file = File(bytes(range(256)), "image/png")
+    for id in "abc":
+        await add(db, id, 1, "x", keep=Changes(files=[file, file]))
+    await db.delete(["a"])
+    assert await db.file(file.attachment.digest) == file.data
+    await db.delete(["b", "c"])
+    assert await db.file(file.attachment.digest) is await db.file("\0") is None
+
+
+async def test_a_closed_store_opens_again_and_keeps_its_claims(db):
+    claim = await db.claim("run r")
+    await db.close()
+    with pytest.raises(RunBusy):
+        await db.claim("run r")
+    assert await add(db, "r", 1, "a", claim=claim, durable=True)

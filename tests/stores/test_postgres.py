@@ -246,7 +246,7 @@ async def test_everything_is_in_one_schema_that_a_plain_role_can_use(postgres_ur
 async def test_a_deleted_run_leaves_no_row(postgres_url):
     db = open_store(postgres_url)
     await add(db, "r", 1, "a", "b")
-    await db.delete("r")
+    await db.delete(["r"])
     assert await sql(postgres_url, "SELECT count(*) FROM sureloop.events") == 0
 
 

@@ -22,7 +22,7 @@ from sureloop.cli.loading import (
 )
 from sureloop.cli.output import can_ask, choose, note, one_line, say, say_error, say_json
 from sureloop.cli.status import Commands, exit_code, run_json, say_status
-from sureloop.lowlevel import Query, Store, open_store, resume_all, run_sync
+from sureloop.lowlevel import Query, Store, open_store, recover_runs, run_sync
 
 _PLACE = "A SQLite path or a postgresql:// URL."
 _ORIGIN_KEYS = ("agent", "folder", "model", "mcp", *demos.VARIANTS)  # What `agent_for` reads.
@@ -114,7 +114,7 @@ async def _resume(agent: Agent[Any], ids: set[str], problems: list[str]) -> list
         problems.append(f"Could not resume run {run_id}. {error}")
 
     await agent.due()  # This also passes on what a child could not tell its parent.
-    return await resume_all(agent, sorted(ids), failed)
+    return await recover_runs(agent, sorted(ids), failed)
 
 
 def delete(

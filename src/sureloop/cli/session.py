@@ -275,7 +275,7 @@ _SYMBOLS = {"ok": ("✓", "green"), "unknown": ("?", "yellow")}
 
 
 def _arguments(call: CallState) -> str:
-    args = call.freeze().args
+    args = call.view().args
     if not args and call.proposal.arguments.strip() != "{}":  # They were not a JSON object.
         return call.proposal.arguments
     return keywords(args)

@@ -57,7 +57,7 @@ async def evaluate(
     async def run_variant(variant: str, agent: Agent[Any]) -> None:
         tag, errors = f"eval {result.id} ", 0
         for status in ("running", "waiting"):  # Left by a process that was killed.
-            for run in await store.find(Query(agent=agent.name, status=status)):
+            for run in await store.find(Query(agent=agent.name, status=status, any_sandbox=True)):
                 if run.conversation and run.conversation.startswith(tag):
                     await abandon(agent, run.conversation)
         todo = ((case, n) for case in suite.cases for n in range(1, trials + 1))
@@ -88,7 +88,9 @@ async def evaluate(
         for variant, agent in suite.variants.items():
             # Under its own name, a server would take up a trial's run and drive it on real data.
             name = f"eval:{suite.name}:{variant}"[:MAX_ID_CHARS]
-            await run_variant(variant, agent.using(name=name, store=store, origin={}))
+            await run_variant(
+                variant, agent.using(name=name, store=store, origin={}, on_pending=None)
+            )
     finally:
         await claim.release()
     return replace(result, trials=tuple(done.values()))

@@ -34,7 +34,7 @@ async def run_trial(suite: Suite, agent: Agent[Any], case: Case, trial: Trial, t
     try:
         async with _fresh_world(case.world or suite.world, agent.deps) as world:
             before = await _state(suite, world)
-            runs = await _play(agent.using(deps=world), case, conversation)
+            runs = await _play(agent.using(deps=world, sandbox=conversation), case, conversation)
             attempt = Attempt(case, runs, world, before, await _state(suite, world))
             trial = _measured(trial, attempt)
             if (outage := _outage(attempt.run)) and case.status != "failed":
@@ -51,7 +51,9 @@ async def run_trial(suite: Suite, agent: Agent[Any], case: Case, trial: Trial, t
 
 async def abandon(agent: Agent[Any], conversation: str) -> None:
     """A trial's world is gone, so nobody should be asked to decide on its runs."""
-    for run in await agent.store.find(Query(conversation=conversation, top_level=True)):
+    for run in await agent.store.find(
+        Query(conversation=conversation, top_level=True, any_sandbox=True)
+    ):
         if run.status in ("running", "waiting"):
             await agent.cancel(run.id, by="eval")
 

@@ -2,12 +2,10 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from sureloop.calls import Call
 from sureloop.messages import Message, Reply, ToolSpec
-
-if TYPE_CHECKING:
-    from sureloop.run import Call
 
 
 class TextSink(Protocol):
@@ -28,7 +26,7 @@ class Request:
     tools: Sequence[ToolSpec] = ()
     output_schema: dict[str, Any] | None = None  # The answer's text must be JSON of this schema.
     text: str = ""  # This run's request, which `messages` holds too.
-    calls: Sequence["Call"] = ()  # This run's calls so far, with their results as values.
+    calls: Sequence[Call] = ()  # This run's calls so far, with their results as values.
     deadline: float = float("inf")  # By `time.monotonic()`. The loop enforces it.
     stream: TextSink | None = None  # None when nobody listens.
     metered: bool = False  # The run limits tokens or cost, so a reply must give its usage.

@@ -6,10 +6,42 @@ import threading
 from weakref import WeakValueDictionary
 
 from sureloop.errors import UsageError
-from sureloop.stores.base import Claim, Query, Store, Summary
+from sureloop.stores.base import (
+    LISTED_PENDING,
+    NO_CHANGES,
+    CallQuery,
+    CallRow,
+    Changes,
+    Claim,
+    OverLimit,
+    Position,
+    Query,
+    Reservation,
+    Reserved,
+    Store,
+    Summary,
+)
 from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
 
-__all__ = ["Claim", "Query", "Store", "StoreSpec", "Summary", "open_store"]
+__all__ = [
+    "DEFAULT_PATH",
+    "LISTED_PENDING",
+    "MEMORY",
+    "NO_CHANGES",
+    "CallQuery",
+    "CallRow",
+    "Changes",
+    "Claim",
+    "OverLimit",
+    "Position",
+    "Query",
+    "Reservation",
+    "Reserved",
+    "Store",
+    "StoreSpec",
+    "Summary",
+    "open_store",
+]
 
 StoreSpec = str | os.PathLike[str] | Store | None
 

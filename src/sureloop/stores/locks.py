@@ -1,7 +1,8 @@
-"""Claims as locks on bytes of a file, which the system frees the instant that a driver dies.
+"""Locks on bytes of a store's file, which the system frees the instant that a process dies.
 
 A process loses its ordinary locks on a file when it closes any descriptor of it, as a tool that
-searches the folder would. Linux has locks that belong to one descriptor, so there we use those.
+searches the folder would. Linux has locks that belong to one descriptor, so there we use those,
+on the database itself: that cannot be removed unnoticed, and is the same under any name.
 """
 
 import errno
@@ -18,37 +19,61 @@ from io import FileIO
 from sureloop.errors import RunBusy
 
 _OWN_LOCKS = sys.platform == "linux"
+_FLOCK = struct.Struct("hhqqi4x")
 # The bytes that SQLite locks to say "in use", in the database and in its shared memory.
 _IN_USE = {"": (0x40000002, 510), "-shm": (128, 1)}
+# Our own two ranges of bytes, far beyond those.
+_RANGE = 2**56
+_CLAIMS, _NAMES = _RANGE, 2 * _RANGE
+
+
+def _offset(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
 def _lock(file: FileIO, kind: int, start: int, length: int = 1) -> None:
     if sys.platform == "linux":
-        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, start, length, 0))
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, start, length, 0))
     else:
         operation = fcntl.LOCK_UN if kind == fcntl.F_UNLCK else fcntl.LOCK_EX | fcntl.LOCK_NB
         fcntl.lockf(file, operation, length, start)
 
 
-def mark_in_use(database: str, until: ExitStack) -> None:
+def lock_in_use(database: str, until: ExitStack) -> None:
     """Double SQLite's own locks. Without them, another process would remove the live log."""
     for suffix, (start, length) in _IN_USE.items() if _OWN_LOCKS else ():
         _lock(until.enter_context(FileIO(database + suffix)), fcntl.F_RDLCK, start, length)
 
 
+def lock_name(file: FileIO, path: str) -> bool:
+    """False if the file is in use under another name, and so with another log."""
+    if sys.platform != "linux":
+        return os.fstat(file.fileno()).st_nlink == 1
+    folder, name = os.path.split(path)
+    mine = _NAMES + _offset(f"{os.stat(folder).st_ino} {name!r}")
+    _lock(file, fcntl.F_RDLCK, mine)
+    for start, end in (_NAMES, mine), (mine + 1, _NAMES + _RANGE):
+        asked = _FLOCK.pack(fcntl.F_WRLCK, 0, start, end - start, 0)
+        if _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK:
+            return False
+    return True
+
+
 class FileLocks:
-    """Locks across processes, or within this one if there is no `path`."""
+    """Claims across processes, or within this one if there is no `database`."""
 
     _file: FileIO | None = None
 
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, database: str | None) -> None:
         self._held: set[int] = set()  # A holder's own locks never conflict, so it keeps count.
         self._mutex = threading.Lock()
-        if path:
-            self._file = FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+")
+        if database and _OWN_LOCKS:
+            self._file = FileIO(database, "r+")
+        elif database:  # SQLite's own unlocking would free ordinary locks on the database.
+            self._file = FileIO(os.open(database + "-locks", os.O_RDWR | os.O_CREAT, 0o600), "r+")
 
     def claim(self, key: str) -> "FileClaim":
-        offset = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
+        offset = _CLAIMS + _offset(key)
         with self._mutex:
             if offset in self._held or not self._lock(fcntl.F_WRLCK, offset):
                 raise RunBusy(f"A live process is driving {key}. Try again when it has finished.")

@@ -2,228 +2,273 @@
 
 A commit is a write to the log, which survives `kill -9` and takes microseconds, so it runs on the
 event loop. Syncing takes milliseconds, so one thread does it for all the runs that are waiting.
+Long queries and bulk changes run on another thread, with a connection of their own.
 """
 
 import asyncio
 import atexit
 import contextlib
+import math
 import os
-import random
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from io import FileIO
-from itertools import chain
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from sqlite3 import Connection
 from typing import Any, TypeVar
 
-from sureloop.concurrency import resolve_all, spawn
+from sureloop import clock
+from sureloop.concurrency import in_thread, resolve_all, spawn
 from sureloop.errors import StoreError
-from sureloop.events import FORMAT
-from sureloop.stores.base import Claim, Query, Store, Summary
-from sureloop.stores.locks import FileLocks, mark_in_use
+from sureloop.stores import sqlite_file, sqlite_search
+from sureloop.stores import sqlite_tables as tables
+from sureloop.stores.base import Claim, Reservation, Reserved
+from sureloop.stores.locks import FileLocks
+from sureloop.stores.rows import Commit, Entry
+from sureloop.stores.sql import HAS_UNINDEXED, MANY, SQLStore
+from sureloop.stores.sqlite_file import Database, MissingLog, code_of, transaction, unusable
+from sureloop.text import is_id
 
 T = TypeVar("T")
 
-DEFAULT_PATH = ".sureloop/runs.db"
-MEMORY = ":memory:"
+DEFAULT_PATH, MEMORY = sqlite_file.DEFAULT_PATH, sqlite_file.MEMORY
 LOCKED_SECONDS = 10
+QUICK_SECONDS = 0.01  # A query that takes longer on the event loop starts again on a thread.
 sync_file = getattr(os, "fdatasync", os.fsync)  # macOS has only the slower one.
-_APPLICATION_ID = int.from_bytes(b"Sure")
 
-# An event's id is its run's number and then its position, so events need no index.
-_SCHEMA = f"""
-CREATE TABLE runs (
-    n INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL, user_id TEXT,
-    conversation TEXT, parent TEXT, created REAL NOT NULL, status TEXT NOT NULL,
-    pending INTEGER NOT NULL, due REAL, summary TEXT NOT NULL);
-CREATE INDEX runs_status ON runs (status);
-CREATE INDEX runs_user ON runs (user_id) WHERE user_id IS NOT NULL;
-CREATE INDEX runs_conversation ON runs (conversation) WHERE conversation IS NOT NULL;
-CREATE INDEX runs_pending ON runs (n) WHERE pending > 0;
-CREATE INDEX runs_due ON runs (due) WHERE due IS NOT NULL;
-CREATE TABLE events (id INTEGER PRIMARY KEY, data TEXT NOT NULL);
-CREATE TABLE records (shelf TEXT, key TEXT, value TEXT NOT NULL, PRIMARY KEY (shelf, key));
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT}
+_READ = """
+SELECT data FROM summaries, events
+WHERE summaries.id = ? AND events.id > (n << 32) + ? AND events.id < (n + 1) << 32
+ORDER BY events.id LIMIT ?
 """
-_APPEND = """
-INSERT INTO events SELECT (n << 32) + column1, column2 FROM (VALUES {}), runs
-WHERE id = ? AND (? OR EXISTS (SELECT 1 FROM events WHERE id = (n << 32) + ?))
-"""
-_ROWS_AT_ONCE = 100
-_PRAGMAS = (
-    "synchronous = NORMAL",
-    "journal_mode = WAL",
-    "secure_delete = ON",
-    "cache_size = -256",  # KB. The system caches the file too, and an append touches few pages.
-)
-_RANGE = "events.id > (n << 32) + ? AND events.id < (n + 1) << 32"
-
-_NOT_A_STORE = "it is not a Sureloop store. Choose another path."
-_REMOVED = "it was removed while in use. Restart the program to begin a new one."
-_MENDS = {
-    sqlite3.SQLITE_BUSY: f"another program has kept it locked for {LOCKED_SECONDS} s. Close that.",
-    sqlite3.SQLITE_FULL: "the disk is full. Free some space, then resume.",
-    sqlite3.SQLITE_IOERR: "the disk failed or is full. Check it, then resume.",
-    sqlite3.SQLITE_READONLY: "it or its folder is read-only. Allow writing, or choose another.",
-    sqlite3.SQLITE_CANTOPEN: "it cannot be opened. Give the path of a file that you may write.",
-    sqlite3.SQLITE_NOTADB: _NOT_A_STORE,
-    sqlite3.SQLITE_CORRUPT: "it is damaged. Restore it from a backup.",
-}
 
 
-class SQLiteStore(Store):
+class _TooSlow(Exception):
+    """A query was stopped, because it held up the event loop."""
+
+
+class SQLiteStore(SQLStore):
     """Get one from `open_store`."""
+
+    LENGTH = tables.LENGTH
+    _candidates = staticmethod(sqlite_search.candidates)
+    _contains = staticmethod(sqlite_search.contains)
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
-        self._mutex = threading.Lock()
-        self._db: sqlite3.Connection | None = None
-        self._locks: FileLocks | None = None
-        self._unsynced: list[asyncio.Future[str | None]] = []
-        self._syncing = False
+        # One lock each for the thread's connection, the sync and the rest, taken in that order.
+        self._bulk, self._syncer, self._mutex = threading.Lock(), threading.Lock(), threading.Lock()
+        self._database: Database | None = None
+        self._claims: FileLocks | None = None
+        self._unsynced: list[asyncio.Future[StoreError | None]] = []
+        self._syncing = self._indexing = False
+        self._queued = 0.0  # Roughly, how many batches this process has left for search to index.
+        self._deadline = [math.inf]
         self._opened = contextlib.ExitStack()
         # At exit `_disconnect` closes it instead, since a thread may still be at work.
         weakref.finalize(self, self._opened.close).atexit = False
         _stores.add(self)
 
-    async def append(
-        self,
-        run_id: str,
-        seq: int,
-        rows: Sequence[str],
-        *,
-        summary: Summary | None,
-        durable: bool,
-        claim: Claim | None,
-    ) -> bool:
-        def insert(db: sqlite3.Connection) -> bool:
-            if summary is None and len(rows) <= _ROWS_AT_ONCE:  # One statement is a transaction.
-                return _insert(db, run_id, seq, rows)
-            with _transaction(db):
-                if summary:
-                    _index(db, summary, new=seq == 1)
-                for at in range(0, len(rows), _ROWS_AT_ONCE):
-                    if not _insert(db, run_id, seq + at, rows[at : at + _ROWS_AT_ONCE]):
-                        raise sqlite3.IntegrityError  # Takes the summary back too.
-            return True
+    async def close(self) -> None:
+        await _off_loop(self._close)
 
-        try:
-            appended = await self._use(insert)
-        except sqlite3.IntegrityError:
-            return False
-        if durable:
-            await self._sync()
+    async def commit(self, commit: Commit, claim: Claim | None = None) -> bool:
+        appended = await self._write(lambda db: tables.append(db, commit))
+        self._index_soon(commit.entries)
         return appended
 
-    async def read(self, run_id: str, since: int = 0) -> list[str]:
-        sql = f"SELECT data FROM runs, events WHERE runs.id = ? AND {_RANGE} ORDER BY events.id"
-        return [data for (data,) in await self._rows(sql, run_id, since)]
+    async def read(self, run_id: str, since: int = 0, limit: int | None = None) -> list[str]:
+        page = (min(max(since, 0), 2**31), MANY if limit is None else min(limit, MANY))
+        return (
+            [data for (data,) in await self.select(_READ, run_id, *page)] if is_id(run_id) else []
+        )
 
     async def claim(self, key: str) -> Claim:
-        def claim(_: sqlite3.Connection) -> Claim:
-            if self._locks is None:
-                self._locks = FileLocks(None if self.place == MEMORY else self.place + "-locks")
-            return self._locks.claim(key)
+        def claim(_: Connection) -> Claim:
+            self._claims = self._claims or FileLocks(None if self.place == MEMORY else self.place)
+            return self._claims.claim(key)
 
-        return await self._use(claim)
+        return await self._on_loop(claim)
 
-    async def find(self, query: Query) -> list[Summary]:
-        clauses, parameters = query.sql(lambda _: "?")
-        rows = await self._rows(f"SELECT summary FROM runs {clauses}", *parameters)
-        return [Summary.decode(summary) for (summary,) in rows]
+    async def reserved(self, key: str, now: float, but: str = "") -> Reserved:
+        def read(db: Connection) -> Reserved:
+            with transaction(db, "DEFERRED"), self._time_limit():
+                return tables.reserved(db, key, now, but)
 
-    async def delete(self, run_id: str) -> None:
-        def delete(db: sqlite3.Connection) -> None:
-            events = f"SELECT events.id FROM runs, events WHERE runs.id = ? AND {_RANGE}"
-            with _transaction(db):
-                db.execute(f"DELETE FROM events WHERE id IN ({events})", (run_id, 0))
-                db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # The log holds old copies of the text.
+        def catch_up(db: Connection) -> Reserved:
+            tables.expire(db, key, now)
+            return tables.reserved(db, key, now, but)
 
-        await self._use(delete)
+        try:
+            return await self._on_loop(read)
+        except _TooSlow:  # Many reservations have expired since the last one was made.
+            return await self._write(catch_up, bulk=True)
 
-    async def put(self, shelf: str, key: str, value: str) -> None:
-        await self._rows("REPLACE INTO records VALUES (?, ?, ?)", shelf, key, value)
+    async def merge(self, reservations: Sequence[tuple[Reservation, int]]) -> None:
+        await self._write(lambda db: [tables.reserve(db, *one) for one in reservations], bulk=True)
 
-    async def records(self, shelf: str | None = None) -> list[tuple[str, str, str]]:
-        if shelf is None:
-            return await self._rows("SELECT * FROM records ORDER BY shelf, key")
-        return await self._rows("SELECT * FROM records WHERE shelf = ? ORDER BY key", shelf)
+    async def delete(
+        self, run_ids: Sequence[str], reservations: Sequence[Reservation] = ()
+    ) -> None:
+        def empty_log(db: Connection) -> None:
+            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                busy = sqlite3.OperationalError()
+                busy.sqlite_errorcode = sqlite3.SQLITE_BUSY
+                raise busy
 
-    async def _rows(self, sql: str, *parameters: Any) -> list[Any]:
-        return await self._use(lambda db: db.execute(sql, parameters).fetchall())
+        await self._write(lambda db: tables.delete(db, run_ids, reservations), bulk=True)
+        try:
+            await self._on_thread(empty_log)
+        except StoreError as error:
+            raise StoreError(
+                f"The runs are deleted, but their text is still in {self.place}-wal until the"
+                f" next delete, or until every program has closed the store. {error}"
+            ) from None
 
-    async def _use(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Do `work`, and wait out other writers without holding up the event loop."""
-        began = time.monotonic()
+    async def snapshot(self, path: str) -> None:
+        def salvage() -> None:
+            with contextlib.closing(sqlite_file.connect(self.place)) as db:
+                sqlite_file.write_snapshot(db, path)
+
+        try:
+            await self._on_thread(lambda db: sqlite_file.write_snapshot(db, path))
+        except MissingLog:  # Such a file is an older state of the store, as any backup is.
+            await self._retrying(lambda: _off_loop(salvage))
+
+    async def select(self, sql: str, *values: Any) -> list[Any]:
+        def fetch(db: Connection) -> list[Any]:
+            return db.execute(tables.translate(sql), values).fetchall()
+
+        def fetch_quickly(db: Connection) -> list[Any]:
+            with self._time_limit():
+                return fetch(db)
+
+        if "has_phrases" not in sql:  # The time limit cannot stop that function.
+            with contextlib.suppress(_TooSlow):
+                return await self._on_loop(fetch_quickly)
+        return await self._on_thread(fetch)
+
+    async def execute(self, sql: str, *values: Any) -> None:
+        await self._write(lambda db: db.execute(tables.translate(sql), values).rowcount, bulk=True)
+        await self.sync()
+
+    async def _index(self, entries: dict[str, list[Entry]]) -> None:
+        await self._write(lambda db: tables.index(db, entries), bulk=True)
+        self._index_soon([entry for each in entries.values() for entry in each])
+
+    def _index_soon(self, entries: Sequence[Entry]) -> None:
+        """Start indexing for search, once these and earlier entries make up a batch."""
+        for entry in entries:
+            self._queued += 1 / sqlite_search.BATCH_CALLS
+            self._queued += len(entry.data) / sqlite_search.BATCH_CHARS
+        if entries and self._queued >= 1 and not self._indexing:
+            self._indexing, self._queued = True, 0
+            try:
+                spawn(self._index_queue)
+            except RuntimeError:  # No thread can be started now, so a later batch will do it.
+                self._indexing = False
+
+    def _index_queue(self) -> None:
+        def batch(db: Connection) -> bool:
+            db.execute("PRAGMA busy_timeout = 1000")
+            with transaction(db):
+                return sqlite_search.index_batch(db)
+
+        try:
+            with contextlib.suppress(sqlite3.Error, OSError, StoreError):  # The calls stay queued.
+                while self._in_bulk(batch, if_open=True):
+                    time.sleep(0.005)  # Let other writers in.
+        finally:
+            self._indexing = False
+
+    async def _write(self, work: Callable[[Connection], T], *, bulk: bool = False) -> T:
+        def commit(db: Connection) -> T:
+            with transaction(db):
+                result = work(db)
+            # The commit stands even if this fails. `sync` insists on it.
+            with contextlib.suppress(sqlite3.Error, OSError):
+                self._open().require_log(db)
+            return result
+
+        return await (self._on_thread if bulk else self._on_loop)(commit)
+
+    @contextlib.contextmanager
+    def _time_limit(self) -> Iterator[None]:
+        if self.place != MEMORY:  # That has only one connection.
+            self._deadline[0] = time.monotonic() + QUICK_SECONDS
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise _TooSlow if code_of(error) == sqlite3.SQLITE_INTERRUPT else error from None
+        finally:
+            self._deadline[0] = math.inf
+
+    async def _on_loop(self, work: Callable[[Connection], T]) -> T:
+        async def attempt() -> T:
+            while True:
+                with self._mutex:
+                    if self._database:
+                        return work(self._database.db)
+                await _off_loop(lambda: self._in_bulk(lambda _: None))  # It may need an upgrade.
+
+        return await self._retrying(attempt)
+
+    async def _on_thread(self, work: Callable[[Connection], T]) -> T:
+        return await self._retrying(lambda: _off_loop(lambda: self._in_bulk(work)))  # type: ignore[return-value]
+
+    def _in_bulk(self, work: Callable[[Connection], T], *, if_open: bool = False) -> T | None:
+        with self._bulk:
+            if self.place == MEMORY:
+                with self._mutex:
+                    return work(self._open().db)
+            if if_open and not self._database:
+                return None
+            self._open().check_present()
+            with contextlib.closing(sqlite_file.connect(self.place)) as db:
+                return work(db)
+
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Wait out other writers without holding up the event loop."""
+        began, failures = time.monotonic(), 0
         while True:
             try:
-                with self._mutex:
-                    self._db = self._db or self._connect()
-                    return work(self._db)
-            except sqlite3.IntegrityError:
-                raise
-            except sqlite3.Error as error:
-                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                return await attempt()
+            except (sqlite3.Error, OSError) as error:
                 waited = time.monotonic() - began
-                if code != sqlite3.SQLITE_BUSY or waited > LOCKED_SECONDS:
-                    raise self._unusable(_MENDS.get(code, f"{error}.")) from None
-            except OSError as error:
-                raise self._unusable(f"{error.strerror}. Choose a place you may write.") from None
-            await asyncio.sleep(min(waited / 4 + 0.001, 0.05) * random.random())
+                if code_of(error) != sqlite3.SQLITE_BUSY or waited > LOCKED_SECONDS:
+                    raise unusable(self.place, error) from None
+            await asyncio.sleep(clock.backoff(failures // 3, 0.001, 0.03))
+            failures += 1
 
-    def _unusable(self, why: str) -> StoreError:
-        return StoreError(f"Cannot use the store {self.place}: {why}")
+    def _open(self) -> Database:
+        """Only a holder of `_bulk` may find the store closed."""
+        if database := self._database:
+            return database
+        database, deadline = Database(self.place), self._deadline
+        self._opened.callback(database.close)
+        db = database.db
+        db.set_progress_handler(lambda: time.monotonic() > deadline[0], 250)
+        self.has_unindexed = bool(db.execute(tables.translate(HAS_UNINDEXED)).fetchone()[0])
+        (queued,) = db.execute("SELECT count(*) FROM search_queue").fetchone()
+        self._queued = queued / sqlite_search.BATCH_CALLS
+        self._database = database
+        return database
 
-    def _connect(self) -> sqlite3.Connection:
-        if self.place != MEMORY:
-            _create_private(Path(self.place))
-            self._file = os.stat(self.place)
-            if self._file.st_size == 1:  # SQLite would take this for an empty database.
-                raise self._unusable(_NOT_A_STORE)
-        db = sqlite3.connect(self.place, timeout=0, isolation_level=None, check_same_thread=False)
-        with contextlib.ExitStack() as opened:
-            opened.callback(db.close)
-            new = self._is_new(db)  # First of all, so that somebody else's file is left untouched.
-            for pragma in _PRAGMAS:
-                db.execute(f"PRAGMA {pragma}")
-            if new:
-                with _transaction(db):
-                    for statement in _SCHEMA.split(";") if self._is_new(db) else ():
-                        db.execute(statement)
-            if self.place != MEMORY:
-                self._is_new(db)  # A read, which opens the log.
-                mark_in_use(self.place, opened)
-            self._opened.push(opened.pop_all())
-        return db
-
-    def _is_new(self, db: sqlite3.Connection) -> bool:
-        owner, version, tables = db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master)"
-            " FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if tables and owner != _APPLICATION_ID:
-            raise self._unusable(_NOT_A_STORE)
-        if version > FORMAT:
-            raise self._unusable(f"its format is {version}, newer than {FORMAT}. Upgrade Sureloop.")
-        return not tables
-
-    async def _sync(self) -> None:
+    async def sync(self) -> None:
         if self.place == MEMORY:
             return
-        synced: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        await self._on_loop(lambda db: self._open().require_log(db))
+        synced: asyncio.Future[StoreError | None] = asyncio.get_running_loop().create_future()
         with self._mutex:
             self._unsynced.append(synced)
-            if not self._syncing:
-                self._syncing = True
+            idle, self._syncing = not self._syncing, True
+        if idle:
+            try:
                 spawn(self._sync_for_all)
-        if fault := await synced:
-            raise self._unusable(fault)
+            except RuntimeError:  # No thread can be started.
+                self._sync_for_all()
+        await synced
 
     def _sync_for_all(self) -> None:
         while True:
@@ -232,77 +277,56 @@ class SQLiteStore(Store):
                 self._syncing = bool(waiting)
             if not waiting:
                 return
-            fault = self._sync_log()
-            resolve_all([(future, fault) for future in waiting])
+            failure = self._sync_log()
+            resolve_all([(future, failure and StoreError(failure)) for future in waiting])
 
     def _sync_log(self) -> str | None:
         """Sync every commit so far, or say why that cannot be done."""
         try:
-            with self._mutex:  # If the connection has been closed since, that synced it.
-                log = FileIO(self.place + "-wal") if self._db else None
-            if log:
-                with log:
-                    sync_file(log)  # SQLite itself syncs whatever it moves out of the log.
-            return None if os.path.samestat(self._file, os.stat(self.place)) else _REMOVED
-        except FileNotFoundError:
-            return _REMOVED
-        except OSError:
-            return _MENDS[sqlite3.SQLITE_IOERR]
+            with self._syncer:  # If the store has been closed since, that synced it.
+                if (database := self._database) and database.log:
+                    sync_file(database.log)  # SQLite syncs whatever it moves out of the log.
+                    database.check_present()
+        except OSError as error:
+            return str(unusable(self.place, error))
+        except StoreError as error:
+            return str(error)
+        return None
+
+    def _close(self) -> None:
+        with self._bulk, self._syncer, self._mutex:
+            self._disconnect()
 
     def _disconnect(self) -> None:
-        """With the mutex held. The last process to do this moves the log into the file."""
-        if self._db and self.place != MEMORY:
-            self._db = None
-            self._opened.close()
+        """With all three locks held. The last process to do this moves the log into the file."""
+        if (database := self._database) and database.log:
+            self._database = None
+            with self._opened:
+                if self._syncing:
+                    sync_file(database.log)
 
     def _before_fork(self) -> None:
         # A child that inherited the connection would believe that it holds the parent's locks.
-        self._mutex.acquire()
+        for lock in (self._bulk, self._syncer, self._mutex):
+            lock.acquire()
         self._disconnect()
 
     def _after_fork(self, in_child: bool) -> None:
         if in_child:
-            self._unsynced, self._syncing = [], False
-            if self._locks:  # Or the child would keep its parent's claims after the parent's death.
-                self._locks.close()
-            self._locks = None
-        self._mutex.release()
+            self._unsynced, self._syncing, self._indexing = [], False, False
+            if self._claims:  # Or the child would keep its parent's claims after its death.
+                self._claims.close()
+            self._claims = None
+        for lock in (self._bulk, self._syncer, self._mutex):
+            lock.release()
 
 
-def _create_private(path: Path) -> None:
-    if not path.exists():
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if path.match(DEFAULT_PATH):
-            path.with_name(".gitignore").write_text("*\n")
-    with contextlib.suppress(FileExistsError):
-        path.touch(mode=0o600, exist_ok=False)
-
-
-@contextlib.contextmanager
-def _transaction(db: sqlite3.Connection) -> Iterator[None]:
-    db.execute("BEGIN IMMEDIATE")
-    with db:
-        yield
-
-
-def _insert(db: sqlite3.Connection, run_id: str, seq: int, rows: Sequence[str]) -> bool:
-    values = (*chain.from_iterable(enumerate(rows, seq)), run_id, seq == 1, seq - 1)
-    return db.execute(_append_sql(len(rows)), values).rowcount > 0
-
-
-@cache
-def _append_sql(rows: int) -> str:
-    return _APPEND.format(",".join(["(?, ?)"] * rows))
-
-
-def _index(db: sqlite3.Connection, run: Summary, *, new: bool) -> None:
-    standing = (run.status, len(run.pending), run.due, run.encode())
-    if new:
-        about = (run.id, run.agent, run.user, run.conversation, run.parent, run.created)
-        db.execute("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", about + standing)
-    else:
-        update = "UPDATE runs SET status = ?, pending = ?, due = ?, summary = ? WHERE id = ?"
-        db.execute(update, (*standing, run.id))
+async def _off_loop(job: Callable[[], T]) -> T:
+    try:
+        thread = in_thread(job)
+    except RuntimeError:  # No thread can be started, and slow is better than failing.
+        return job()
+    return await asyncio.wrap_future(thread)
 
 
 _stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()
@@ -312,8 +336,7 @@ _forking = threading.local()
 @atexit.register
 def _leave_whole_files() -> None:
     for store in list(_stores):
-        with store._mutex:
-            store._disconnect()
+        store._close()
 
 
 def _before_fork() -> None:

@@ -12,8 +12,8 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sureloop import Agent, Run
-from sureloop.errors import RunBusy, UnknownRun, log, safe_text
-from sureloop.lowlevel import Summary
+from sureloop.errors import MissingCode, RunBusy, UnknownRun, log, safe_text
+from sureloop.lowlevel import Summary, wake
 
 BACKOFF = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_interval=timedelta(minutes=1))
 
@@ -53,12 +53,12 @@ class Drive:
     async def drive(self, run_id: str) -> None:
         beating = asyncio.create_task(_beat())
         try:
-            run = await self.agent.get(run_id)
-            # Going on past a limit or a refusal is for a person to ask.
-            if run.status not in ("stopped", "failed") or model_is_away(run):
-                run = await self.agent.resume(run_id)
+            run = await wake(self.agent, run_id, retry=True)
         except UnknownRun:
             return
+        except MissingCode as error:  # A worker with newer code may take the next attempt.
+            log.warning("%s", error)
+            raise _again("missing code") from None
         except RunBusy as busy:
             # Its driver may finish, or else its lease will end.
             pause = min(2 ** min(activity.info().attempt - 1, 6), (busy.retry_after or 1) + 0.1)

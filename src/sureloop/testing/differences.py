@@ -28,10 +28,8 @@ class Difference:
         return f"Run {self.run_id} differs at step {self.step}. {self.detail}"
 
 
-def of_setup(state: State, now: ev.Event) -> Found:
-    if isinstance(now, ev.Halted):
-        return [("instructions", now.detail or now.reason)]
-    if not isinstance(now, ev.Configured):
+def of_setup(state: State, now: ev.Configured | None) -> Found:
+    if now is None:
         return []
     found: Found = []
     if now.instructions is not None:
@@ -53,8 +51,12 @@ def of_setup(state: State, now: ev.Event) -> Found:
 
 def of_call(tool: Tool[..., Any] | None, call: CallState, then: ev.Event, now: ev.Event) -> Found:
     name = f"{shorten(call.tool, 80)}({shorten(call.proposal.arguments, 200)})"
-    if tool and not tool.repeatable and _has_twin(then) and _may_have_twin(now):
-        return []  # The identical write may be another run's, which a replay does not look at.
+    if (
+        tool
+        and _rests_on_other_calls(tool, then)
+        and (isinstance(now, ev.Admitted) or _rests_on_other_calls(tool, now))
+    ):
+        return []  # Those may be in other runs, which a replay does not look at.
     if _verdict(then) != _verdict(now):
         why = f": {now.result}" if isinstance(now, ev.Finished) else "."
         why += f" ({now.detail})" if isinstance(now, ev.Finished) and now.detail else ""
@@ -90,14 +92,17 @@ def of_answer(then: ev.Event, now: ev.Event) -> Found:
     return [("answer", "The answer was sent back, and is now accepted.")]
 
 
-def _has_twin(event: ev.Event) -> bool:
-    if isinstance(event, ev.Admitted):
-        return event.duplicate_of is not None
-    return _verdict(event) == "repeated"
-
-
-def _may_have_twin(event: ev.Event) -> bool:
-    return event.effect != "read" if isinstance(event, ev.Admitted) else _has_twin(event)
+def _rests_on_other_calls(tool: Tool[..., Any], event: ev.Event) -> bool:
+    """Whether a duplicate, a `once` key or a budget decided the verdict, and still could."""
+    if isinstance(event, ev.Finished) and event.outcome == "denied":
+        return bool(tool.budgets) and event.detail == "over budget"
+    if tool.effect == "read" or (tool.repeatable and not tool.once):
+        return False
+    return (
+        bool(event.duplicate_of)
+        if isinstance(event, ev.Admitted)
+        else _verdict(event) == "repeated"
+    )
 
 
 def _verdict(event: ev.Event) -> str:

@@ -1,5 +1,6 @@
 """A run as JSON Lines: a header, then its events and those of the runs that it depended on."""
 
+import base64
 import heapq
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -10,10 +11,19 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from sureloop import Agent
+from sureloop import Agent, File
 from sureloop.errors import UsageError
 from sureloop.events import FORMAT, Event
-from sureloop.lowlevel import Journal, State, Store, StoreSpec, from_dict, open_store, other_runs
+from sureloop.lowlevel import (
+    Attachment,
+    Journal,
+    State,
+    Store,
+    StoreSpec,
+    from_dict,
+    load_files,
+    open_store,
+)
 from sureloop.text import dumps
 
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -25,6 +35,7 @@ class Recording:
 
     run_id: str
     runs: dict[str, State]
+    files: list[File]
 
     def events(self) -> Iterator[Event]:
         """Those of all the runs, in the order in which they happened."""
@@ -34,16 +45,38 @@ class Recording:
 async def export(source: Agent[Any] | StoreSpec, run_id: str) -> str:
     """A run of an agent or a store as JSON Lines, which `replay` reads."""
     store = source.store if isinstance(source, Agent) else open_store(source)
-    events = [event.to_dict() for event in (await from_store(store, run_id)).events()]
+    recording = await from_store(store, run_id)
+    events = [event.to_dict() for event in recording.events()]
+    files = [
+        {
+            "type": "File",
+            "name": f.name,
+            "media_type": f.media_type,
+            "data": base64.b64encode(f.data).decode(),
+        }
+        for f in recording.files
+    ]
     header = {"type": "Export", "format": FORMAT, "run_id": run_id, "events": len(events)}
-    return "".join(f"{dumps(line).decode()}\n" for line in (header, *events))
+    return "".join(f"{dumps(line).decode()}\n" for line in (header, *events, *files))
 
 
 async def from_store(store: Store, run_id: str) -> Recording:
-    root = await (await Journal(store, run_id).load()).root()
-    earlier, _ = await other_runs(store, root.state.started)
-    runs = [member.state for member in await root.tree()]
-    return Recording(run_id, {run.started.run_id: run for run in (*earlier, *runs)})
+    root = (await Journal(store, run_id).load()).root
+    started, runs = root.state.started, []
+    if started.conversation:
+        for earlier in await store.conversation(started.conversation, started.agent, started.user):
+            if earlier.id == root.run_id:
+                break
+            if await (journal := Journal(store, earlier.id)).refresh():
+                runs += await journal.tree()
+    states = {run.run_id: run.state for run in (*runs, *await root.tree())}
+    files = await load_files(store, _attachments(states))
+    return Recording(run_id, states, list(files))
+
+
+def _attachments(runs: dict[str, State]) -> list[Attachment]:
+    events = (event for run in runs.values() for event in run.events)
+    return list({f.digest: f for e in events for f in getattr(e, "files", None) or ()}.values())
 
 
 def from_file(path: Path) -> Recording:
@@ -62,9 +95,14 @@ def _parse(numbered: Iterable[tuple[int, str]]) -> Recording:
     lines = iter(numbered)
     run_id, expected = _header(next(lines, (0, ""))[1])
     runs: dict[str, State] = {}
+    files: list[File] = []
     for number, line in lines:
         try:
-            event = from_dict(json.loads(line))
+            data = json.loads(line)
+            if data["type"] == "File":
+                files.append(File(base64.b64decode(data["data"]), data["media_type"], data["name"]))
+                continue
+            event = from_dict(data)
             _types_of(event.__class__).validate_json(line, strict=True)
             run = runs.get(event.run_id) or runs.setdefault(event.run_id, State())
             if event.seq != len(run.events) + 1 or (event.seq == 1) != (event.type == "Started"):
@@ -77,7 +115,9 @@ def _parse(numbered: Iterable[tuple[int, str]]) -> Recording:
     parents = {run.started.parent for run in runs.values() if run.started.parent}
     if sum(len(run.events) for run in runs.values()) != expected or {run_id, *parents} - set(runs):
         raise UsageError("is incomplete. Export the run again.")
-    return Recording(run_id, runs)
+    if {each.digest for each in _attachments(runs)} - {file.attachment.digest for file in files}:
+        raise UsageError("lacks a file of the run. Export the run again.")
+    return Recording(run_id, runs, files)
 
 
 def _header(line: str) -> tuple[str, int]:

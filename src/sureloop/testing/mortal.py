@@ -8,22 +8,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from sureloop import events as ev
-from sureloop.lowlevel import Claim, Query, Store, Summary, decode
+from sureloop.lowlevel import Store, decode
 
 
 class Crash(BaseException):
     """The simulated death. Like `kill -9`, nothing in the loop can handle it."""
 
 
-class MortalStore(Store):
+@Store.register
+class MortalStore:
     """Dies at point number `fatal`, counted from 1, and from then on does nothing."""
 
     def __init__(self, store: Store, fatal: int | None = None) -> None:
-        super().__init__(store.place)
+        self.place = store.place
         self._store, self.fatal = store, fatal
         self.passed = 0
         self.died: str | None = None  # Where.
-        self.lost: ev.Event | None = None  # What it was about to commit.
+        self.lost: ev.Replied | None = None  # A reply that it was about to commit.
         self._attempted: set[str] = set()
 
     @property
@@ -32,7 +33,7 @@ class MortalStore(Store):
             raise Crash(self.died)
         return self._store
 
-    def point(self, where: str, lost: ev.Event | None = None) -> None:
+    def point(self, where: str, lost: ev.Replied | None = None) -> None:
         self.passed += 1
         if self.passed == self.fatal:
             self.died, self.lost = where, lost
@@ -40,6 +41,8 @@ class MortalStore(Store):
             raise Crash(self.died)
 
     async def append(self, run_id: str, seq: int, rows: Sequence[str], **options: Any) -> bool:
+        if not rows:  # It only syncs.
+            return await self._alive.append(run_id, seq, rows, **options)
         events = [decode(row, run_id, n) for n, row in enumerate(rows, seq)]
         last, ran = events[-1], ""
         what = "the commit of " + " + ".join(event.type for event in events)
@@ -49,25 +52,13 @@ class MortalStore(Store):
             self._attempted.discard(last.call)
             if isinstance(last, ev.Attempted):
                 self._attempted.add(last.call)
-        self.point(f"{ran}before {what}", events[0])
+        self.point(
+            f"{ran}before {what}", next((e for e in events if isinstance(e, ev.Replied)), None)
+        )
         appended = await self._store.append(run_id, seq, rows, **options)
         self.point(f"after {what}")
         return appended
 
-    async def read(self, run_id: str, since: int = 0) -> list[str]:
-        return await self._alive.read(run_id, since)
-
-    async def claim(self, key: str) -> Claim:
-        return await self._alive.claim(key)  # Released as the Crash unwinds, as the system would.
-
-    async def find(self, query: Query) -> list[Summary]:
-        return await self._alive.find(query)
-
-    async def delete(self, run_id: str) -> None:
-        await self._alive.delete(run_id)
-
-    async def put(self, shelf: str, key: str, value: str) -> None:
-        await self._alive.put(shelf, key, value)
-
-    async def records(self, shelf: str | None = None) -> list[tuple[str, str, str]]:
-        return await self._alive.records(shelf)
+    def __getattr__(self, name: str) -> Any:
+        """Every other use of the store. A claim is released as the Crash unwinds, as at a death."""
+        return getattr(self._alive, name)

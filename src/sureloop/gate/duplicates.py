@@ -1,0 +1,120 @@
+"""Telling when a write has been proposed before.
+
+A write is dropped only when it is certain that it would add nothing. In every other case of two
+writes that look alike, a person is asked, and is told of the first.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sureloop import clock
+from sureloop.calls import Call
+from sureloop.gate.gate import Gate
+from sureloop.journal.call import CallState
+from sureloop.journal.index import IndexedCall
+from sureloop.journal.storage import index_old_runs
+from sureloop.stores import Query
+from sureloop.text import digest
+
+SAME_USER_SECONDS = 86_400
+CANDIDATES = 10  # How many of the latest identical calls are looked at.
+OLD_RUNS_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class Write:
+    """The write that is being checked."""
+
+    call: CallState
+    fingerprints: tuple[str, ...]
+    exact: bool
+    arguments: str
+
+    def surely_equals(self, other: IndexedCall) -> bool:
+        """Of a call that shares a fingerprint with this one."""
+        return (self.exact and other.exact) or other.arguments == digest(self.arguments)
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    """An earlier write that is, or may be, identical to a new one."""
+
+    call: Call
+    repeats: bool = False  # The new call must not run. Otherwise it may, if a person agrees.
+    blocks: bool = False  # Nothing says that the change will have happened.
+
+
+async def in_family(gate: Gate, write: Write) -> Duplicate | None:
+    """An identical write in the run, its tree or its conversation, that is open or took effect."""
+    state, call = gate.state, write.call
+    relatives: list[IndexedCall] = []
+    if gate.has_relatives:
+        root = gate.journal.root.state.started
+        old_runs = (
+            Query(conversation=root.conversation)
+            if root.conversation
+            else Query(prefix=root.run_id)
+        )
+        relatives = await _in_other_runs(gate, write, gate.journal.keys.family_write, old_runs)
+    for other in relatives:
+        if other.call.outcome in (None, "unknown") and write.surely_equals(other):
+            return Duplicate(other.call, repeats=True, blocks=True)
+    own = [
+        other
+        for fingerprint in write.fingerprints
+        for other in state.writes.get(fingerprint, ())
+        if other.position < call.position
+        and other.may_take_effect
+        and not other.expired(clock.now())
+    ]
+    if own:
+        latest = max(own, key=lambda other: other.position)
+        indexed = IndexedCall.of(latest)
+        repeats = write.surely_equals(indexed) and _nothing_between(gate, latest, call)
+        return Duplicate(indexed.call, repeats)
+    return Duplicate(relatives[0].call) if relatives else None
+
+
+def _nothing_between(gate: Gate, first: CallState, second: CallState) -> bool:
+    """Whether no other write can come between two identical ones, as in lock, unlock, lock."""
+    state = gate.state
+    start = first.position if first.open else -1
+    for other in state.turns[-1].calls:
+        if start < other.position < second.position and other.open and other.effect != "read":
+            return False
+    if first.open:
+        return not (state.last_write and state.last_write.position > first.position)
+    # While this run was waiting, another run of its conversation may have undone the first.
+    has_paused = state.resumed > first.changed and gate.journal.root.state.started.conversation
+    return state.last_write is first and not has_paused
+
+
+async def of_same_user(gate: Gate, write: Write) -> Duplicate | None:
+    """The same user's identical write in any run of the agent: open, or done in the last day."""
+    root, since = gate.journal.root.state.started, clock.now() - SAME_USER_SECONDS
+    old_runs = Query(agent=root.agent, user=root.user, limit=OLD_RUNS_AT_ONCE)
+    for other in await _in_other_runs(gate, write, gate.journal.keys.user_write, old_runs):
+        # Whoever approved the other call as a duplicate has already accepted that there are two.
+        accepted = other.duplicate_of and write.call.approved_by
+        if not accepted and (other.call.outcome in (None, "unknown") or other.call.at >= since):
+            return Duplicate(other.call)
+    return None
+
+
+async def _in_other_runs(
+    gate: Gate, write: Write, key_of: Callable[[str], str], old_runs: Query
+) -> list[IndexedCall]:
+    """Calls that share a fingerprint with the write and may take effect, latest first."""
+    store, now = gate.journal.store, clock.now()
+    await index_old_runs(store, old_runs)
+    found = await store.calls_with([key_of(each) for each in write.fingerprints], CANDIDATES)
+    others = [IndexedCall.decode(data) for rows in found.values() for data in rows]
+    # Of two calls that have both passed the checks and not started, the first to start goes ahead.
+    second_pass = write.call.stage == "ready"
+    return [
+        other
+        for other in sorted(others, key=lambda other: -other.call.at)
+        if other.call.run_id != gate.journal.run_id
+        and not (other.expires_at and other.expires_at <= now and not other.call.attempts)
+        and not (second_pass and other.call.outcome is None and not other.call.attempts)
+    ]

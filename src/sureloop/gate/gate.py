@@ -1,0 +1,167 @@
+"""What the gate needs of one run, and how it waits for the application's functions."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sureloop import clock
+from sureloop.concurrency import Protected, invoke
+from sureloop.errors import StoreError
+from sureloop.journal.call import CallState
+from sureloop.journal.journal import Journal
+from sureloop.tools import Context
+from sureloop.tools.toolbox import Toolbox
+
+POLL_SECONDS = 1  # How often a long wait looks in the store for a cancel.
+
+Sources = dict[str, str | None]
+
+
+class Interrupted(Exception):
+    """The deadline, a cancel or the caller's leaving cut a step short. Nothing is lost by it."""
+
+
+class Returned(NamedTuple):
+    """What a function returned, or else what it raised."""
+
+    value: Any = None
+    error: BaseException | None = None
+
+
+@dataclass(eq=False)
+class Gate:
+    journal: Journal
+    toolbox: Toolbox
+    deps: Any
+    deadline: float = math.inf  # By `time.monotonic()`.
+    leaving: "asyncio.Future[bool] | None" = None  # Done once the caller no longer waits.
+    # Children that run at once share this, so that each sees the writes of the others.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    find_sources: Callable[[dict[str, Any]], Awaitable[Sources]] | None = None
+
+    def __post_init__(self) -> None:
+        self.state = self.journal.state
+
+    @property
+    def has_relatives(self) -> bool:
+        state = self.state
+        return bool(state.started.conversation or state.started.parent or state.delegations)
+
+    async def untrusted(self, step: float = math.inf) -> bool:
+        """Whether a model that works on this run had seen a stranger's text by this step."""
+        after = self.state.untrusted_after
+        if after is not None and step > after:
+            return True
+        journal = self.journal
+        if not self.has_relatives:
+            return False
+        held = await journal.store.reserved(journal.keys.untrusted(), clock.now(), journal.run_id)
+        return held.total > 0
+
+    def context(self, untrusted: bool, key: str = "", attempt: int = 1) -> Context[Any]:
+        """A new context, which shares nothing that can be changed with any other."""
+        started = self.state.started
+        return Context(
+            run_id=started.run_id,
+            key=key,
+            attempt=attempt,
+            user=started.user,
+            metadata=started.metadata or {},
+            deps=self.deps,
+            calls=self.state.call_views(),
+            untrusted=untrusted,
+        )
+
+    async def context_of(self, call: CallState) -> Context[Any]:
+        assert call.admitted is not None
+        untrusted = await self.untrusted(call.step)
+        return self.context(untrusted, call.admitted.key, max(call.attempts, 1))
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() >= self.deadline
+
+    @property
+    def left(self) -> bool:
+        return bool(self.leaving and self.leaving.done())
+
+    def check_interrupted(self) -> None:
+        self.journal.check_claim()
+        driving_an_ended_run = self.leaving and self.state.ended
+        if self.left or self.out_of_time or driving_an_ended_run:
+            raise Interrupted
+
+    async def pause(self, seconds: float) -> None:
+        await self.call(asyncio.sleep, seconds)
+
+    async def call(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        timeout: float = math.inf,
+        late: Callable[[Any], object] | None = None,
+    ) -> Returned:
+        """Call one of the application's functions, and wait for as long as the run allows.
+
+        Only a write passes `late`. It is left to finish if the run is cancelled or the caller
+        leaves, and if time runs out, `late` gets whatever it returns afterwards.
+        """
+        if not late:
+            self.check_interrupted()
+        until = min(time.monotonic() + timeout, self.deadline)
+        # It gets a task of its own, so that it can be left behind if it ignores being cancelled.
+        work = _returned(function, args, late)
+        task = Protected(work) if late else asyncio.create_task(work)
+        wakers: list[asyncio.Future[Any]] = (
+            [task] if late or not self.leaving else [task, self.leaving]
+        )
+        try:
+            await asyncio.sleep(0)  # A function that awaits nothing is done by now.
+            while not task.done() and (left := until - time.monotonic()) > 0:
+                first = asyncio.FIRST_COMPLETED
+                await asyncio.wait(wakers, timeout=min(left, POLL_SECONDS), return_when=first)
+                if not (task.done() or late):
+                    await self._poll()
+            if task.done() and not task.cancelled():
+                if isinstance(task.result().error, asyncio.CancelledError) and not late:
+                    self.check_interrupted()  # The event loop may be shutting down.
+                return task.result()
+        finally:
+            if task.cancel() and late:
+                task.add_done_callback(lambda _: _hand_on(task, late))
+        if not late or self.out_of_time:
+            self.check_interrupted()
+        return Returned(error=TimedOut())
+
+    async def _poll(self) -> None:
+        self.check_interrupted()
+        if self.leaving:
+            if self.journal.staged:
+                await self.journal.append()
+            with suppress(StoreError):  # The next append says so, if the store is still away then.
+                await self.journal.refresh()
+            self.check_interrupted()
+
+
+class TimedOut(TimeoutError):
+    """The gate stopped waiting, so the function may still be running."""
+
+
+async def _returned(
+    function: Callable[..., Any], args: tuple[Any, ...], late: Callable[[Any], object] | None
+) -> Returned:
+    try:
+        return Returned(await invoke(function, *args, late=late))
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # SystemExit too: whatever a tool does ends as a status.
+        return Returned(error=error)
+
+
+def _hand_on(task: "asyncio.Task[Returned]", late: Callable[[Any], object]) -> None:
+    if not task.cancelled() and not task.exception() and task.result().error is None:
+        late(task.result().value)

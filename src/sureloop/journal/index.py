@@ -1,0 +1,233 @@
+"""What is committed together with a run's events, all of it computed from the run's state.
+
+The summary serves lists of runs. The index of calls serves `Agent.calls`, callbacks, and finding
+duplicates in other runs. Reservations serve the rules that must hold however many processes race:
+the store refuses a commit that would use a `once` key twice or pass a budget.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+from sureloop import clock
+from sureloop import events as ev
+from sureloop.calls import Call
+from sureloop.journal.call import UNSTARTED, CallState
+from sureloop.journal.format import build
+from sureloop.journal.state import State
+from sureloop.stores import LISTED_PENDING, CallRow, Reservation, Summary
+from sureloop.text import as_text, digest, dumps, loads
+from sureloop.values import values_of
+
+ONE, NOTHING = Decimal(1), Decimal(0)
+FIRST_NOTICE_RETRY_SECONDS = 5
+LONGEST_NOTICE_RETRY_SECONDS = 900
+
+
+@dataclass(frozen=True, slots=True)
+class Keys:
+    """The hashes under which things are indexed and reserved, for the runs of one tree."""
+
+    root: ev.Started
+
+    def _in_family(self, *parts: str) -> str:
+        """A key that is shared by a conversation with all its child runs, or else by the tree."""
+        root = self.root
+        family = ("conversation", root.conversation) if root.conversation else root.run_id
+        return digest(root.sandbox, root.agent, root.user, family, *parts)
+
+    def family_write(self, fingerprint: str) -> str:
+        return self._in_family("write", fingerprint)
+
+    def user_write(self, fingerprint: str) -> str:
+        return digest(self.root.sandbox, self.root.agent, self.root.user, fingerprint)
+
+    def untrusted(self) -> str:
+        return self._in_family("untrusted")
+
+    def standing(self, agent: str, tool: str) -> str:
+        return self._in_family("standing", agent, tool)
+
+
+def ref_key(sandbox: str | None, ref: str) -> str:
+    return digest(sandbox, "ref", ref)
+
+
+def deleted_key(run_id: str) -> str:
+    return digest("deleted", run_id)
+
+
+def notice_key(item: ev.Pending) -> str:
+    """One call can wait several times, and a person is told each time."""
+    return f"{item.id} {item.since}"
+
+
+def unnotified(state: State) -> Iterator[ev.Pending]:
+    return (p for p in state.pending if p.needs_person and notice_key(p) not in state.notified)
+
+
+def summarize(state: State) -> Summary:
+    started, pending = state.started, state.pending
+    return Summary(
+        id=started.run_id,
+        agent=started.agent,
+        user=started.user,
+        conversation=started.conversation,
+        parent=started.parent,
+        text=started.text[:200],
+        status=state.status,
+        reason=state.reason,
+        pending=tuple(islice(pending, LISTED_PENDING)),
+        created=started.at,
+        updated=state.events[-1].at,
+        due=due_at(state),
+        seq=len(state.events),
+        steps=state.steps,
+        seconds=state.seconds,
+        usage=state.usage,
+        outcomes=state.outcomes,
+        waiting=len([item for item in pending if item.kind not in ("external", "timer")]),
+        notify=notice_due_at(state),
+        changed=state.changed_something,
+        sandbox=started.sandbox,
+    )
+
+
+def due_at(state: State) -> float | None:
+    """From when a driver could take the run further."""
+    if state.status == "cancelled":  # The cancel may not have reached every child yet.
+        children = (call.delegated and call.delegated.status for call in state.delegations)
+        return None if set(children) <= {"done", "cancelled"} else 0
+    if state.status == "running":
+        return 0
+    times = [item.expires_at for item in state.pending if item.expires_at]
+    return min(times) if times and not state.interrupted else None
+
+
+def notice_due_at(state: State) -> float | None:
+    """From when `on_pending` should be called for the run."""
+    if not any(unnotified(state)):
+        return None
+    if not (failures := state.failed_notices):
+        return 0
+    longest = LONGEST_NOTICE_RETRY_SECONDS
+    return failures[-1].at + clock.backoff(
+        len(failures) - 1, FIRST_NOTICE_RETRY_SECONDS, longest, 0
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class IndexedCall:
+    """A call, with what the duplicate check needs to know of it."""
+
+    call: Call
+    exact: bool = False
+    arguments: str = ""  # A hash of the arguments as they were given.
+    expires_at: float | None = None
+    duplicate_of: str | None = None
+
+    @staticmethod
+    def of(call: CallState) -> "IndexedCall":
+        if not (admitted := call.admitted):
+            return IndexedCall(call.view())
+        exact, arguments = bool(admitted.exact), digest(call.arguments)
+        return IndexedCall(call.view(), exact, arguments, call.expires_at, admitted.duplicate_of)
+
+    def encode(self) -> str:
+        checks = self.exact, self.arguments, self.expires_at, self.duplicate_of
+        return dumps({**values_of(self.call), "checks": checks}).decode()
+
+    @staticmethod
+    def decode(data: str) -> "IndexedCall":
+        fields = loads(data)
+        checks = fields.pop("checks")
+        return IndexedCall(build(Call, fields), *checks)
+
+
+def is_looked_up(call: CallState) -> bool:
+    """Whether other runs or callbacks may look for the call, so that its row must be current.
+
+    Other rows serve only lists. They wait for the commit with which the run ends or waits, which
+    keeps a step of plain reads cheap.
+    """
+    if call.effect == "read":
+        return bool(call.suspended or (call.first_attempt and call.first_attempt.keyed))
+    return call.admitted is not None
+
+
+def call_row(call: CallState, keys: Keys) -> CallRow:
+    admitted, started = call.admitted, call.started
+    lookups: list[str] = []
+    if admitted and call.may_take_effect:
+        for fingerprint in admitted.fingerprints or ():
+            lookups += keys.family_write(fingerprint), keys.user_write(fingerprint)
+    if admitted and (call.suspended or (call.first_attempt and call.first_attempt.keyed)):
+        refs = admitted.key, call.suspended and call.suspended.ref
+        lookups += [ref_key(started.sandbox, ref) for ref in refs if ref]
+    people = [each.by for each in call.decisions]
+    people += [admitted.standing_by] if admitted and admitted.standing_by else []
+    people += [call.edit.by] if call.edit and call.edit.by else []
+    return CallRow(
+        id=call.id,
+        run_id=started.run_id,
+        root=keys.root.run_id,
+        agent=started.agent,
+        root_agent=keys.root.agent,
+        user=started.user,
+        sandbox=started.sandbox,
+        tool=call.tool,
+        at=call.at,
+        outcome=call.outcome,
+        by=tuple(dict.fromkeys(people)),
+        keys=tuple(dict.fromkeys(lookups)),
+        data=IndexedCall.of(call).encode(),
+    )
+
+
+def call_reservations(call: CallState) -> list[Reservation]:
+    """Bring `call.reserved` up to date with its stage, and return the changes."""
+    old, new = call.reserved, {each.key: each for each in _held_by(call)}
+    if not (old or new):
+        return []
+    call.reserved = new
+    freed = [replace(old[key], amount=NOTHING, limit=None) for key in old.keys() - new.keys()]
+    taken = [new[k] for k in new if k not in old or old[k].expires != new[k].expires]
+    return freed + taken
+
+
+def _held_by(call: CallState) -> Iterator[Reservation]:
+    admitted, attempt = call.admitted, call.first_attempt
+    spent_by_a_read = call.effect == "read" and attempt
+    if not (admitted and (call.may_take_effect or spent_by_a_read)):
+        return
+    # What may have happened already is recorded whether or not it fits under the limit.
+    checked = call.stage in (*UNSTARTED, "started", "delegated")
+    if admitted.once:
+        # An approval that expires frees the key even if no process is there to notice.
+        expires = call.expires_at if call.stage in UNSTARTED else None
+        at = attempt.at if attempt else admitted.at
+        yield Reservation(admitted.once, call.id, ONE, at, ONE if checked else None, expires)
+    if attempt:
+        for charge in attempt.charges or ():
+            amount, limit = Decimal(charge.amount), Decimal(charge.limit) if checked else None
+            expires = attempt.at + charge.seconds
+            yield Reservation(charge.key, call.id, amount, attempt.at, limit, expires)
+
+
+def event_reservations(event: ev.Event, started: ev.Started, keys: Keys) -> Iterator[Reservation]:
+    """What one event tells the runs that come after it."""
+    if isinstance(event, ev.Started):  # This takes nothing, and fails if the id was deleted.
+        yield Reservation(deleted_key(event.run_id), "", NOTHING, event.at, limit=NOTHING)
+    if isinstance(event, ev.Started | ev.Attempted) and event.untrusted:
+        yield Reservation(keys.untrusted(), event.run_id, ONE, event.at)
+    if isinstance(event, ev.Decided) and event.always:
+        yield Reservation(keys.standing(started.agent, event.tool), event.by, ONE, event.at)
+
+
+def search_text(events: list[ev.Event]) -> str | None:
+    """The words of the user and the answer, by which search finds a run."""
+    texts: list[Any] = [e.text for e in events if isinstance(e, ev.Started | ev.Steered)]
+    texts += [e.output for e in events if isinstance(e, ev.Answered)]
+    return "\n".join(as_text(text) for text in texts if text is not None) or None

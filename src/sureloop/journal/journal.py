@@ -1,0 +1,331 @@
+"""One run's events in a store, and its state, kept in step.
+
+Anyone may append. Each append names the position that it expects, so of two writers one loses,
+reads what it missed, and decides again. A decision therefore needs no lock, and two decisions on
+one call cannot both count.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from sureloop import clock
+from sureloop import events as ev
+from sureloop.errors import RunBusy, StoreError, UnknownRun, UsageError, log
+from sureloop.files import File
+from sureloop.journal import index
+from sureloop.journal.call import CallState
+from sureloop.journal.format import UnknownEvent, decode, encode
+from sureloop.journal.observers import Observer, publish
+from sureloop.journal.run import Run
+from sureloop.journal.state import State
+from sureloop.stores import Changes, Claim, OverLimit, Reservation, Store
+from sureloop.text import is_id
+
+
+class Journal:
+    def __init__(
+        self,
+        store: Store,
+        run_id: str,
+        observers: Sequence[Observer] = (),
+        parent: "Journal | None" = None,
+    ) -> None:
+        self.store, self.run_id, self.observers = store, run_id, observers
+        self.parent = parent
+        self.children: dict[str, Journal] = {}  # Those that have been read so far.
+        self.state = State()
+        self.claim: Claim | None = None  # Set while this is the driver's journal.
+        self.clock_zero: float | None = None  # When the working time would have been 0.
+        self.overtaken = False  # Another driver has resumed the run.
+        self.unsynced = False
+        self.lock = asyncio.Lock()
+        # These events are part of the state already, and go into the next commit.
+        self.staged: list[ev.Event] = []
+        self._reservations: list[Reservation] = []
+        self._changed_calls: dict[str, CallState] = {}
+        self._unlisted_calls: dict[str, CallState] = {}  # See `index.is_looked_up`.
+        self._listed_as: object = None
+
+    @property
+    def root(self) -> "Journal":
+        """The run at the top of this one's tree."""
+        return self.parent.root if self.parent else self
+
+    @property
+    def keys(self) -> index.Keys:
+        return index.Keys(self.root.state.started)
+
+    @property
+    def claim_key(self) -> str:
+        return claim_key(self.root.run_id, self.root.state.started.conversation)
+
+    def child(self, call: CallState) -> "Journal":
+        """The journal of a call's child run. Refresh it before use."""
+        assert call.child is not None
+        if call.child not in self.children:
+            self.children[call.child] = Journal(self.store, call.child, self.observers, self)
+        return self.children[call.child]
+
+    # Reading.
+
+    async def load(self) -> "Journal":
+        """Read a run that must exist, and the runs above it."""
+        if is_id(self.run_id):
+            await self.refresh()
+        if not self.state.events:
+            raise self._unknown()
+        if (parent := self.state.started.parent) and not self.parent:
+            self.parent = await Journal(self.store, parent, self.observers).load()
+            self.parent.children[self.run_id] = self
+        return self
+
+    async def refresh(self) -> bool:
+        """Fold in what others have appended, and say whether there was any."""
+        async with self.lock:
+            return await self._catch_up()
+
+    async def _catch_up(self) -> bool:
+        known = len(self.state.events) - len(self.staged)
+        # The last known row is read again, since its absence is what shows a deleted run.
+        rows = await self.store.read(self.run_id, max(known - 1, 0))
+        if known and not rows:
+            raise self._unknown()
+        if self.staged:  # Their commit will meet whatever was missed.
+            return False
+        missed = rows[1:] if known else rows
+        for seq, row in enumerate(missed, known + 1):
+            try:
+                event = decode(row, self.run_id, seq)
+                self._apply(event)
+            except (ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
+                raise self._unreadable(seq, error) from None
+            self.overtaken |= isinstance(event, ev.Resumed)
+        if missed:
+            self._count_as_committed()
+        return bool(missed)
+
+    async def follow(self, since: int) -> AsyncIterator[ev.Event]:
+        """Each event after `since`, as it comes, for as long as the run runs or waits."""
+        idle_looks = 0
+        while True:
+            for event in self.state.events[since:]:
+                since, idle_looks = event.seq, 0
+                yield event
+            if self.state.status not in ("running", "waiting"):
+                return
+            await asyncio.sleep(clock.backoff(idle_looks, 0.01, 0.25))
+            idle_looks += 1
+            try:
+                await self.refresh()
+            except UnknownRun:  # It was cancelled and deleted between two looks.
+                return
+
+    async def started_children(self) -> list["Journal"]:
+        children = []
+        for call in self.state.delegations:
+            child, noted = self.child(call), call.delegated
+            state = child.state
+            at_rest = state.ended and not state.pending
+            if not (at_rest and noted and noted.child_seq <= len(state.events)):
+                await child.refresh()
+            if state.events:
+                children.append(child)
+        return children
+
+    async def tree(self) -> list["Journal"]:
+        """This run and all below it, parents first."""
+        tree = [self]
+        for member in tree:
+            tree += await member.started_children()
+        return tree
+
+    async def snapshot(self) -> Run[Any]:
+        """The run with its children. A typed output is plain JSON here."""
+        children = await self.started_children()
+        return self.state.view(tuple([await child.snapshot() for child in children]))
+
+    # Writing.
+
+    @property
+    def lost(self) -> bool:
+        """Whether another driver may have taken the run over."""
+        return self.claim is not None and (self.overtaken or not self.claim.held())
+
+    def check_claim(self) -> None:
+        if self.lost:
+            raise RunBusy(f"This process lost its hold on run {self.run_id}, and has stopped.")
+
+    def stage(self, event: ev.Event) -> bool:
+        """Fold an event in now, if it may come next, and leave it to share the next commit."""
+        if not self.state.allows(event):
+            return False
+        stamp: dict[str, Any] = {"run_id": self.run_id, "seq": len(self.state.events) + 1}
+        stamp["at"] = clock.now()
+        if self.clock_zero is not None:
+            stamp["elapsed"] = math.ceil((time.monotonic() - self.clock_zero) * 1e4) / 1e4
+        for name, value in stamp.items():
+            object.__setattr__(event, name, value)  # Nobody else has seen the event yet.
+        self.staged.append(event)
+        self._apply(event)
+        self._reservations += index.event_reservations(event, self.state.started, self.keys)
+        return True
+
+    async def append(
+        self,
+        *events: ev.Event,
+        when: Callable[[], object] | None = None,
+        files: Sequence[File] = (),
+    ) -> bool:
+        """Commit what is staged, and `events` too if they are allowed and `when()` holds."""
+        return await self.update(lambda: events if not when or when() else (), files=files)
+
+    async def update(
+        self,
+        decide: Callable[[], Sequence[ev.Event]],
+        files: Sequence[File] = (),
+        sync: bool = True,
+    ) -> bool:
+        """Commit the events that `decide` gives for the present state, and say if there were any.
+
+        If another writer gets in first, `decide` is asked again. A caller that passes `sync=False`
+        calls `sync` before it reports success.
+        """
+        async with self.lock:
+            while True:
+                earlier = list(self.staged)
+                try:
+                    self.check_claim()
+                    added = [event for event in decide() if self.stage(event)]
+                    batch, changed = self.staged, list(self._changed_calls.values())
+                    if not batch or await self._commit(files if added else (), sync):
+                        break
+                except OverLimit:
+                    self._rewind(earlier)
+                    if not self.state.events:
+                        raise self._deleted() from None
+                    raise
+                except BaseException:
+                    self._rewind([])
+                    raise
+                self._rewind([])
+                if not await self._catch_up():
+                    raise self._unknown()
+                for event in earlier:
+                    self.stage(event)
+        if batch:
+            _log_outcomes(self.run_id, changed)
+            await publish(self.observers, batch, self.state)
+        return bool(added)
+
+    async def sync(self) -> None:
+        """Sync to disk whatever `update` left unsynced, in this run or below it."""
+        for child in self.children.values():
+            await child.sync()
+        if self.unsynced:
+            await self.store.append(self.run_id, 0, (), summary=None, durable=True, claim=None)
+            self.unsynced = False
+
+    async def _commit(self, files: Sequence[File], sync: bool) -> bool:
+        state, batch = self.state, self.staged
+        running = state.status == "running"
+        calls = [call for call in self._changed_calls.values() if index.is_looked_up(call)]
+        if not running:
+            calls += self._unlisted_calls.values()
+        keys = self.keys
+        rows = [index.call_row(call, keys) for call in calls]
+        # A step of a running run rewrites its row in lists only if what people see there changes.
+        listed = running and self._listed_as == self._listing()
+        # A driver's other events survive `kill -9` too, and only a power cut can lose them.
+        durable = sync and (not (running and self.claim) or any(map(_is_about_an_effect, batch)))
+        committed = await self.store.append(
+            self.run_id,
+            batch[0].seq,
+            [encode(event) for event in batch],
+            summary=None if listed else index.summarize(state),
+            durable=durable,
+            claim=self.claim,
+            changes=Changes(rows, self._reservations, files, index.search_text(batch)),
+        )
+        if committed:
+            self._count_as_committed()
+            self.unsynced = not durable and (self.unsynced or not sync)
+        return committed
+
+    def _apply(self, event: ev.Event) -> None:
+        for call in self.state.apply(event):
+            self._changed_calls[call.id] = call
+            if index.is_looked_up(call):
+                self._unlisted_calls.pop(call.id, None)
+            else:
+                self._unlisted_calls[call.id] = call
+            self._reservations += index.call_reservations(call)
+
+    def _count_as_committed(self) -> None:
+        self.staged, self._reservations, self._changed_calls = [], [], {}
+        if self.state.events:
+            self._listed_as = self._listing()
+            if self.state.status != "running":
+                self._unlisted_calls = {}
+
+    def _listing(self) -> object:
+        state = self.state
+        return state.status, state.pending, len(state.notified), len(state.failed_notices)
+
+    def _rewind(self, keep_staged: list[ev.Event]) -> None:
+        """Take back the staged events, whose commit has failed."""
+        if self.staged:
+            committed = self.state.events[: -len(self.staged)]
+            self.state.refold(())
+            self._unlisted_calls = {}
+            for event in committed:
+                self._apply(event)
+            self._count_as_committed()
+        for event in keep_staged:
+            self.stage(event)
+
+    # Errors.
+
+    def _unknown(self) -> UnknownRun:
+        return UnknownRun(
+            f"There is no run {self.run_id!r} in {self.store.place}. Check the id and the store."
+        )
+
+    def _deleted(self) -> UsageError:
+        return UsageError(
+            f"Run {self.run_id!r} was deleted, and its id cannot be used again, since that could "
+            "repeat its writes. If this is a new request, give it a new run_id."
+        )
+
+    def _unreadable(self, seq: int, error: Exception) -> StoreError:
+        where = f"Event {seq} of run {self.run_id} in {self.store.place}"
+        if isinstance(error, UnknownEvent):
+            return StoreError(f"{where} has {error}, unknown to this release. Upgrade Sureloop.")
+        return StoreError(f"{where} is damaged. Restore the store from a backup.")
+
+
+def claim_key(root: str, conversation: str | None) -> str:
+    """What a driver holds. A conversation's runs and their children share one driver."""
+    return f"conversation {conversation}" if conversation else f"run {root}"
+
+
+async def read_run(store: Store, run_id: str) -> Run[Any]:
+    """Read a run without its agent."""
+    return await (await Journal(store, run_id).load()).snapshot()
+
+
+def _is_about_an_effect(event: ev.Event) -> bool:
+    if isinstance(event, ev.Attempted | ev.Finished):
+        return event.effect not in (None, "read")
+    return isinstance(event, ev.Suspended)
+
+
+def _log_outcomes(run_id: str, calls: list[CallState]) -> None:
+    for call in calls if log.isEnabledFor(logging.INFO) else ():
+        if call.outcome:
+            tool = call.tool if call.effect else "?"  # An unlisted name is the model's own text.
+            line = "run=%s tool=%s outcome=%s seconds=%.3f retries=%d"
+            log.info(line, run_id, tool, call.outcome, call.seconds, max(call.attempts - 1, 0))
