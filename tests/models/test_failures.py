@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import logging
 import socket
@@ -154,7 +155,7 @@ async def test_a_failed_handshake_is_not_retried():
 
 
 async def test_an_endless_response_is_refused(monkeypatch):
-    monkeypatch.setattr(transport, "MAX_RESPONSE_BYTES", 2**20)
+    monkeypatch.setattr(transport, "MAX_JSON_BYTES", 2**20)
     raised, _ = await failure("chat", Raw([b" " * 2**16] * 100))
     assert "over 1 MB" in str(raised)
 
@@ -272,3 +273,104 @@ async def test_a_whole_reply_is_kept_though_its_stream_stays_open(monkeypatch):
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
         model = ChatCompletions("m", url, timeout=Timeout(read=0.5), retries=0)
         assert (await model.reply(ask(tools=[]))).text == "Hi"
+
+
+def body_of(status, **fields):
+    return Raw(json.dumps({"error": fields}), status)
+
+
+def gemini_quota(quota_id):
+    details = [{"violations": [{"quotaId": quota_id}]}, {"retryDelay": "0.02s"}]
+    return body_of(429, message="You exceeded your current quota.", details=details)
+
+
+def through_openrouter(status, message):
+    raw = json.dumps({"error": {"message": message}})
+    return body_of(status, message="Provider returned error", metadata={"raw": raw})
+
+
+PER_MINUTE = "Request too large on tokens per minute (TPM), please reduce your message size"
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason", "attempts", "line"),
+    [
+        (error(413, PER_MINUTE, "rate_limit_exceeded"), "model_unavailable", 4, "per minute"),
+        (error(498, "Flex tier is full"), "model_unavailable", 4, "HTTP 498"),
+        (error(400, "Please reduce the length of the messages."), "context_overflow", 1, "long"),
+        (gemini_quota("GenerateRequestsPerDayPerModel"), "model_unavailable", 1, "daily limit"),
+        (through_openrouter(400, "prompt is too long"), "context_overflow", 1, "prompt is too"),
+        (through_openrouter(400, "Bad seed"), "model_error", 1, "error: Bad seed"),
+    ],
+)
+async def test_errors_that_look_like_others(reply, reason, attempts, line):
+    raised, made = await failure("chat", reply)
+    assert (raised.reason, made) == (reason, attempts) and line in str(raised)
+
+
+@pytest.mark.parametrize("code", ["output_parse_failed", "json_validate_failed"])
+async def test_a_reply_that_the_provider_could_not_parse_is_sent_back(code):
+    assert "refused your reply" in (await play("chat", error(400, "Parsing failed.", code))).problem
+
+
+async def test_each_retry_and_fallback_is_reported_with_its_cause_and_wait():
+    told = []
+
+    async def on_retry(cause, delay):
+        told.append((cause, delay))
+
+    in_words = error(429, f"{KEY}: try again in 30ms", retry_after=None)
+    with StandIn(gemini_quota("PerMinute"), in_words, then=error(503)) as a, StandIn("Hi") as b:
+        model = Fallback(a.model(name="a", api_key=KEY, retries=2), b.model())
+        assert (await model.reply(ask(on_retry=on_retry))).text == "Hi"
+    assert told == [
+        ("HTTP 429: You exceeded your current quota", 0.02),
+        ("HTTP 429: [key] try again in 30ms", 0.03),
+        ("local:a is unavailable", 0),
+    ]
+
+
+def test_a_long_timeout_is_not_ended_by_the_default_of_another_part():
+    assert Timeout() == Timeout(10, 300, 600)
+    assert ChatCompletions("m", timeout=1800)._timeout == Timeout(10, 1800, 1800)
+    assert Timeout(read=1800).total == Timeout(total=1800).read == 1800
+
+
+DELTAS = {
+    "chat": lambda field, text: {"choices": [{"delta": {field or "content": text}}]},
+    "responses": lambda field, text: {"type": f"response.{field}.delta", "delta": text},
+    "anthropic": lambda field, text: {
+        "type": "content_block_delta",
+        "index": 0,
+        "delta": {
+            "type": "thinking_delta" if field else "text_delta",
+            "thinking": text,
+            "text": text,
+        },
+    },
+}
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize(
+    ("field", "text", "line"),
+    [("", " \n", "10,000 blank characters"), ("reasoning", "Hm. " * 250, "2,000,000 characters")],
+    ids=["whitespace", "reasoning"],
+)
+async def test_an_endless_stream_is_refused(protocol, field, text, line):
+    [event] = sse(DELTAS[protocol](field, text)).body
+    endless = Raw(itertools.repeat(event * 50), content_type="text/event-stream")
+    raised, attempts = await failure(protocol, endless)
+    assert (raised.reason, attempts) == ("model_error", 1) and line in str(raised)
+
+
+@pytest.mark.parametrize("content_type", ["application/json", "text/event-stream"])
+@pytest.mark.parametrize("filler", [b" ", b"{},"])
+async def test_an_endless_body_is_refused(content_type, filler):
+    endless = Raw(itertools.repeat(filler * 2**16), content_type=content_type)
+    assert "over 8 MB" in str((await failure("chat", endless))[0])
+
+
+async def test_a_small_body_that_would_fill_memory_is_refused():
+    raised, _ = await failure("chat", Raw(b'{"choices": [%b{}]}' % (b"{}," * 2**21)))
+    assert "500,000 objects" in str(raised)

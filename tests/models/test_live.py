@@ -1,9 +1,19 @@
 """A real model through each protocol. `scripts/local-model` serves it."""
 
+import json
+
 import pytest
 from models.support import Listener, ask
 
-from sureloop.models import Anthropic, ChatCompletions, Request, Responses, UserMessage, from_string
+from sureloop.models import (
+    Anthropic,
+    ChatCompletions,
+    ModelError,
+    Request,
+    Responses,
+    UserMessage,
+    from_string,
+)
 
 pytestmark = pytest.mark.model
 
@@ -27,3 +37,17 @@ async def test_a_model_without_tool_calling_is_switched_to_json():
     reply = await model.reply(ask())
     assert model.tool_mode == "json"
     assert not reply.problem and (reply.calls or reply.text)
+
+
+async def test_a_prompt_that_does_not_fit_is_refused_and_not_cut():
+    model = from_string("ollama:smollm2")
+    with pytest.raises(ModelError) as raised:
+        await model.reply(Request(messages=[UserMessage("word " * 9000)]))
+    assert (raised.value.reason, model.context_tokens) == ("context_overflow", 8192)
+
+
+async def test_a_typed_answer_is_held_to_its_schema():
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    model = from_string("ollama:smollm2", settings={"max_tokens": 20, "temperature": 0})
+    request = Request(messages=[UserMessage("What is 2 + 2?")], output_schema=schema)
+    assert isinstance(json.loads((await model.reply(request)).text)["n"], int)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from models.support import PROTOCOLS, ask, play
+from models.support import PROTOCOLS, Listener, ask, play
 
 from sureloop.errors import UsageError
 from sureloop.models import (
@@ -19,6 +20,7 @@ from sureloop.models import (
     ModelError,
     Price,
     Usage,
+    UserMessage,
     from_environment,
     from_string,
     prices,
@@ -33,7 +35,7 @@ VARIABLES = [name for p in PROVIDERS.values() for name in p.key_variables + p.ur
 def provider(monkeypatch):
     """A stand-in at every provider's address, and no key or proxy."""
     for name in os.environ:
-        if name in VARIABLES or name.lower().endswith("_proxy"):
+        if name in VARIABLES or name.lower().endswith("_proxy") or "CLOUD_" in name:
             monkeypatch.delenv(name)
     with StandIn(then="Hi") as provider:
         for row in PROVIDERS.values():
@@ -93,7 +95,7 @@ async def test_cookies_are_not_kept(provider):
     assert "cookie" not in provider.requests[1].headers
 
 
-async def test_a_missing_or_wrong_key_can_be_mended_without_a_restart(monkeypatch):
+async def test_a_missing_or_wrong_key_can_be_corrected_without_a_restart(monkeypatch):
     with StandIn("Hi", key="right") as provider:
         monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
         model = from_string("openai:small")
@@ -258,13 +260,143 @@ def test_our_sums_agree_with_the_whole_table(tokens):
 
     usage = Usage(tokens, 70, None, 300, 200)
     theirs = genai_prices.Usage(
-        input_tokens=tokens, output_tokens=70, cache_read_tokens=300, cache_write_tokens=200
+        input_tokens=tokens,
+        output_tokens=70,
+        cache_read_tokens=300,
+        cache_write_tokens=200,
+        cache_write_1h_tokens=50,
     )
     compared = 0
     for provider in providers:
         for model in provider.models:
-            if cost := prices.listed(model.id, provider.id, None):
+            if listing := prices.listed(model.id, provider.id, None):
                 expected = genai_prices.calc_price(theirs, model.id, provider_id=provider.id)
-                assert cost(usage) == pytest.approx(float(expected.total_price)), model.id
+                assert listing.cost(usage, 50) == pytest.approx(float(expected.total_price)), (
+                    model.id
+                )
                 compared += 1
     assert compared > 500
+
+
+@pytest.mark.parametrize(
+    ("reported", "cost"),
+    [
+        ({"cost": 0.25}, 0.25),
+        ({"cost": 0.25, "is_byok": True, "cost_details": {"upstream_inference_cost": 5}}, 5.25),
+    ],
+)
+async def test_the_cost_that_a_gateway_reports_is_counted(provider, keys, reported, cost):
+    body = {"choices": [{"message": {"content": "Hi"}}], "usage": {"prompt_tokens": 1} | reported}
+    provider.replies.extend([Raw(json.dumps(body))] * 2)
+    model = from_string("openrouter:unheard-of")
+    assert model.priced and (await model.reply(ask())).usage.cost_usd == cost
+    assert (await provider.model(price=(1e6, 0)).reply(ask())).usage.cost_usd == 1
+    with pytest.raises(ModelError, match="no usage"):
+        await model.reply(ask(metered=True))
+
+
+async def test_cache_writes_for_an_hour_cost_more(provider, keys):
+    usage = {"cache_creation_input_tokens": 3_000, "cache_creation": {}}
+    usage["cache_creation"]["ephemeral_1h_input_tokens"] = 1_000
+    provider.replies.extend([Raw(json.dumps({"content": [], "usage": usage}))] * 2)
+    listed = await from_string("anthropic:claude-haiku-4-5").reply(ask())
+    own = await provider.model("anthropic", price=Price(1, 5, 0.1, 1.25)).reply(ask())
+    assert listed.usage.cost_usd == own.usage.cost_usd == pytest.approx(0.0045)
+
+
+async def test_claude_is_cached_through_openrouter(provider, keys):
+    for name in ("anthropic/claude-haiku-4.5", "openai/gpt-6-luna"):
+        await from_string(f"openrouter:{name}").reply(ask())
+    assert ["cache_control" in got.body for got in provider.requests] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "said", "field", "value"),
+    [
+        ("anthropic", "cache_control: Extra inputs are not permitted", "cache_control", None),
+        ("chat", 'Unknown name "stream_options"', "stream_options", None),
+        (
+            "chat",
+            "Function tools with reasoning_effort are not supported",
+            "reasoning_effort",
+            "none",
+        ),
+    ],
+)
+async def test_a_default_that_the_server_refuses_is_changed(provider, protocol, said, field, value):
+    provider.replies.extend([error(400, said), "Hi", error(400, said)])
+    model = provider.model(protocol, retries=0, settings={"stream": True})
+    assert (await model.reply(ask())).text == "Hi"
+    assert provider.requests[1].body.get(field) == value
+    with pytest.raises(ModelError, match="refused"):
+        await model.reply(ask())
+
+
+def test_the_context_window(keys):
+    assert from_string("anthropic:claude-haiku-4-5", price=(1, 1)).context_tokens == 200_000
+    assert from_string("openai:unheard-of").context_tokens is None
+    small = from_string("openai:gpt-6-luna", context_tokens=9000)
+    assert Fallback("openai:unheard-of", "anthropic:claude-haiku-4-5", small).context_tokens == 9000
+    assert Fallback(small, context_tokens=5000).context_tokens == 5000
+    with pytest.raises(UsageError, match="context_tokens"):
+        from_string("openai:m", context_tokens="8k")
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_the_stand_ins_window(protocol):
+    with StandIn(then="Hi", context_tokens=1000) as provider:
+        model = provider.model(protocol)
+        reply = await model.reply(ask(UserMessage("word " * 400)))
+        with pytest.raises(ModelError) as raised:
+            await model.reply(ask(UserMessage("word " * 800)))
+    assert 500 < reply.usage.input_tokens < 650 and model.context_tokens == 1000
+    assert (raised.value.reason, len(provider.refused)) == ("context_overflow", 1)
+
+
+PLACE = "/v1/projects/acme/locations/global"
+CLAUDE = f"{PLACE}/publishers/anthropic/models/claude-haiku-4-5@20251001"
+
+
+@pytest.mark.parametrize(
+    ("spec", "streamed", "path", "named"),
+    [
+        ("bedrock:anthropic.claude-haiku-4-5", 0, "/anthropic/v1/messages", "anthropic.claude"),
+        ("bedrock:openai.gpt-5.4", 0, "/openai/v1/responses", "openai.gpt-5.4"),
+        ("bedrock:openai.gpt-oss-20b", 1, "/v1/responses", "openai.gpt-oss-20b"),
+        ("bedrock:qwen.qwen3-32b", 0, "/v1/chat/completions", "qwen.qwen3-32b"),
+        ("vertex:gemini-2.5-pro", 1, f"{PLACE}/endpoints/openapi/chat/completions", "google/gem"),
+        ("vertex:claude-haiku-4-5@20251001", 0, f"{CLAUDE}:rawPredict", None),
+        ("vertex:claude-haiku-4-5@20251001", 1, f"{CLAUDE}:streamRawPredict", None),
+    ],
+)
+async def test_the_clouds(provider, keys, monkeypatch, spec, streamed, path, named):
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "acme")
+    reply = await from_string(spec).reply(ask(stream=Listener() if streamed else None))
+    [got] = provider.requests
+    assert (reply.text, got.path) == ("Hi", path)
+    assert got.headers["authorization"] == f"Bearer {spec.partition(':')[0]}-key"
+    if named:
+        assert got.body["model"].startswith(named)
+    else:
+        assert "model" not in got.body and got.body["anthropic_version"]
+    assert reply.usage.cost_usd or "bedrock" in spec
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "place", "host"),
+    [
+        ("bedrock", "AWS_REGION", "eu-west-1", "bedrock-mantle.eu-west-1.api.aws"),
+        ("vertex", "GOOGLE_CLOUD_LOCATION", "global", "aiplatform.googleapis.com"),
+        ("vertex", "GOOGLE_CLOUD_LOCATION", "eu", "aiplatform.eu.rep.googleapis.com"),
+        ("vertex", "GOOGLE_CLOUD_LOCATION", "us-east5", "us-east5-aiplatform.googleapis.com"),
+    ],
+)
+def test_a_clouds_address_follows_its_region(monkeypatch, name, variable, place, host):
+    row = PROVIDERS[name]  # No request is made to these addresses.
+    monkeypatch.delenv(row.url_variables[0])
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "acme")
+    monkeypatch.setenv(variable, place)
+    assert row.base_url("m").startswith(f"https://{host}/")
+    monkeypatch.setenv(variable, "elsewhere.invalid/")
+    with pytest.raises(ModelError, match=variable):
+        row.base_url("m")

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from models.support import PROTOCOLS, Listener, play, sse
+from models.support import PROTOCOLS, Listener, answered, ask, play, sse
 
 from sureloop.models import ModelError, ToolCall, Usage, call
-from sureloop.testing.provider import Raw, Turn, error
+from sureloop.testing.provider import Raw, StandIn, Turn, error
 
 OSLO, ROME = '{"city":"Oslo"}', '{"city":"Rome"}'
 
@@ -192,3 +192,45 @@ async def test_a_server_that_does_not_stream_is_still_heard():
 async def test_nonsense_is_a_model_error(protocol, body):
     with pytest.raises(ModelError):
         await play(protocol, Raw(body), retries=0)
+
+
+async def test_empty_arguments_sent_first_do_not_make_a_second_call():
+    deltas = [piece(arguments, "weather", id="a", index=0) for arguments in ("{}", OSLO)]
+    reply = await play("chat", sse(*deltas, chunk("stop")), stream=Listener())
+    assert [call.arguments for call in reply.calls] == [OSLO]
+
+
+async def test_a_listener_is_left_with_the_answer_alone():
+    listener = Listener()
+    reply = await play("chat", "Six sevens.\n</think>\n\n42", stream=listener)
+    assert reply.text == listener.text == "42"
+
+
+def said(phase, text):
+    return {"type": "message", "id": phase, "phase": phase, "content": [{"text": text}]}
+
+
+async def test_commentary_is_not_the_answer_and_goes_back_to_the_model():
+    output, events = [said("commentary", "I will work it out."), said("final_answer", "42")], []
+    for item in output:
+        events.append({"type": "response.output_item.added", "item": item})
+        events.append({"type": "response.output_text.delta", "delta": item["content"][0]["text"]})
+    events.append({"type": "response.completed", "response": {"output": output}})
+    listener = Listener()
+    with StandIn(sse(*events), Raw(json.dumps({"output": output[:1]}))) as provider:
+        model = provider.model("responses")
+        reply = await model.reply(ask(stream=listener))
+        unfinished = await model.reply(ask(*answered(reply)))
+    assert (reply.text, listener.deltas, listener.discarded) == ("42", ["42"], [])
+    sent = [(item["phase"], item["content"]) for item in provider.requests[1].body["input"][1:3]]
+    assert sent == [("commentary", "I will work it out."), ("final_answer", "42")]
+    assert "no final answer" in unfinished.problem and not unfinished.text
+
+
+async def test_mistrals_thinking_goes_back_with_its_signature():
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}], "signature": "s"}
+    content = [thought, {"type": "text", "text": "Hi"}]
+    with StandIn(sse(chunk("stop", content=content)), "Hi") as provider:
+        model = provider.model()
+        await model.reply(ask(*answered(await model.reply(ask()))))
+    assert provider.requests[1].body["messages"][2]["content"] == content

@@ -17,6 +17,7 @@ from sureloop.models.base import Model, Request, is_priced, name_of
 from sureloop.models.chat import ChatCompletions
 from sureloop.models.fallback import Fallback
 from sureloop.models.hosted import Timeout
+from sureloop.models.ollama import Ollama
 from sureloop.models.planner import Planner
 from sureloop.models.prices import Price
 from sureloop.models.providers import from_environment
@@ -30,6 +31,7 @@ __all__ = [
     "Message",
     "Model",
     "ModelError",
+    "Ollama",
     "Planner",
     "Price",
     "Reply",

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from sureloop.files import File
 from sureloop.messages import Reply, Results, ToolSpec, Usage
 from sureloop.models.faults import Fault, from_error
 from sureloop.models.hosted import Hosted
@@ -15,16 +16,23 @@ from sureloop.models.wire import (
     ReplyReader,
     count,
     items,
-    past_arguments,
-    past_name,
     string,
     weave,
+    with_format,
 )
+from sureloop.models.writer import as_base64
 from sureloop.text import dumps
 
 VERSION = "2026-10-21"
 MAX_UNSTREAMED_TOKENS = 21_333  # A longer reply may outlast an idle connection.
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+)
+_COUNTED_ITERATIONS = ("message", "fallback_message")
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -51,16 +59,20 @@ class _Reader(ReplyReader):
         match event.get("type"):
             case "content_block_delta":
                 if name := _DELTA_FIELDS.get(event["delta"]["type"]):
-                    piece = string(event["delta"].get(name))
+                    piece = self.measured(event["delta"].get(name))
                     self._deltas.setdefault((event["index"], name), []).append(piece)
                     if name == "text" and piece and self.write:
                         self.write(piece)
             case "content_block_start":
                 block = self._blocks[event["index"]] = event["content_block"]
-                if block.get("text") and self.write:
-                    self.write(string(block["text"]))
+                self.measured(block.get("thinking"))
+                if (text := self.measured(block.get("text"))) and self.write:
+                    self.write(text)
             case "message_start":
-                self._count(event["message"])
+                message = event["message"]  # It may hold the whole reply already.
+                self._count(message)
+                self._blocks |= enumerate(message.get("content") or ())
+                self._stop |= {name: message.get(name) for name in ("stop_reason", "stop_details")}
             case "message_delta":
                 self._count(event)
                 self._stop |= {name: value for name, value in event["delta"].items() if value}
@@ -76,10 +88,13 @@ class _Reader(ReplyReader):
     def _count(self, holder: Any) -> None:
         """Counts are running totals, and a later event may leave some out."""
         self._counts |= {k: v for k, v in (holder.get("usage") or {}).items() if v is not None}
-        read = count(self._counts, "cache_read_input_tokens")
-        written = count(self._counts, "cache_creation_input_tokens")
-        prompt = count(self._counts, "input_tokens") + read + written
-        self.usage = Usage(prompt, count(self._counts, "output_tokens"), None, read, written)
+        # The totals leave out what the server did on its own, such as compacting the history.
+        steps = self._counts.get("iterations") or ()
+        parts = [self._counts, *(s for s in steps if s.get("type") not in _COUNTED_ITERATIONS)]
+        fresh, output, read, written = (sum(count(p, name) for p in parts) for name in _COUNTS)
+        self.usage = Usage(fresh + read + written, output, None, read, written)
+        kept = (count(part.get("cache_creation"), "ephemeral_1h_input_tokens") for part in parts)
+        self.hour_cache_tokens = sum(kept)
 
     def _close(self, blocks: list[Any], stop: Any) -> None:
         layout: list[dict[str, Any]] = []
@@ -110,14 +125,33 @@ class _Reader(ReplyReader):
                 self.problem = UNFINISHED.format(reason)
 
 
+def _content(text: str, files: Sequence[File]) -> str | list[dict[str, Any]]:
+    def block(file: File) -> dict[str, Any]:
+        source = {"type": "base64", "media_type": file.media_type, "data": as_base64(file)}
+        if file.is_image:
+            return {"type": "image", "source": source}
+        return {"type": "document", "source": source, "title": file.name or "file"}
+
+    return [*map(block, files), {"type": "text", "text": text}] if files else text
+
+
 class Anthropic(Hosted):
     """A model that speaks Anthropic's Messages protocol. `Hosted` lists the options."""
 
     protocol = "anthropic"
     _reader = _Reader
     _home = "anthropic"
-    _default_settings = {"max_tokens": 16_000, "cache_control": {"type": "ephemeral"}}  # noqa: RUF012
     _default_headers = {"anthropic-version": VERSION}  # noqa: RUF012
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"max_tokens": 16_000, "cache_control": {"type": "ephemeral"}}
+
+    def _fields(self, streamed: bool) -> dict[str, Any]:
+        fields = super()._fields(streamed)
+        if self._provider.name == "vertex":  # It takes the model in the path.
+            del fields["model"]
+            fields.setdefault("anthropic_version", VERSION)
+        return fields
 
     def _configure(self, settings: dict[str, Any]) -> None:
         longest = settings["max_tokens"]
@@ -140,26 +174,31 @@ class Anthropic(Hosted):
         self._headers = {}
         return True
 
-    def _path(self, base: str) -> str:
+    def _path(self, base: str, streamed: bool) -> str:
+        if self._provider.name == "vertex":
+            return f"{base}/models/{self.model}:{'streamRawPredict' if streamed else 'rawPredict'}"
         return f"{base.removesuffix('/v1')}/v1/messages"
 
     def _add_instructions(self, text: str, fields: list[bytes], history: list[bytes]) -> None:
         system: dict[str, Any] = {"type": "text", "text": text}
-        if cache := self._settings.get("cache_control"):  # A mark here lets runs share this much.
+        if cache := self._settings.get("cache_control"):  # Lets runs share the cached instructions.
             system["cache_control"] = cache
         fields.append(items({"system": [system]}))
 
     def _encode_tool(self, tool: ToolSpec) -> bytes:
-        schema = {"type": "object"} | tool.parameters
-        return dumps({"name": tool.name, "description": tool.description, "input_schema": schema})
+        about = {"name": tool.name, "description": tool.description}
+        return dumps(about | {"input_schema": tool.parameters})
+
+    def _encode_user(self, text: str, files: Sequence[File]) -> bytes:
+        return dumps({"role": "user", "content": _content(text, files)})
 
     def _encode_reply(self, reply: Reply, ids: Sequence[str], native: Any) -> bytes:
         blocks = []
         for block, part in weave(native or (), reply, ids):
             if isinstance(part, tuple):
                 call, call_id = part
-                block = {"type": "tool_use", "id": call_id, "name": past_name(call)}
-                blocks.append(block | {"input": from_json(past_arguments(call))})
+                block = {"type": "tool_use", "id": call_id, "name": call.tool}
+                blocks.append(block | {"input": from_json(call.arguments)})
             elif part is None:
                 blocks.append(block)
             elif part.strip():
@@ -171,13 +210,15 @@ class Anthropic(Hosted):
             {
                 "type": "tool_result",
                 "tool_use_id": call_id,
-                "content": result.text or EMPTY,
+                "content": _content(result.text or EMPTY, result.files),
                 "is_error": result.outcome not in ("ok", None),
             }
             for result, call_id in zip(results.results, ids, strict=True)
         ]
         return dumps({"role": "user", "content": blocks})
 
-    def _constrain(self, schema: dict[str, Any]) -> dict[str, Any]:
-        config = self._settings.get("output_config") or {}
-        return {"output_config": config | {"format": {"type": "json_schema", "schema": schema}}}
+    def _constrain(self, schema: dict[str, Any], strict: bool) -> dict[str, Any]:
+        if not strict:  # There is no other mode.
+            return {}
+        constraint = {"type": "json_schema", "schema": schema}
+        return {"output_config": with_format(constraint, self._settings.get("output_config"))}

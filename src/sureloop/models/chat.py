@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sureloop.files import File
 from sureloop.messages import Reply, Results, ToolSpec, Usage
 from sureloop.models.faults import Fault, from_error
 from sureloop.models.hosted import Hosted
@@ -15,10 +16,10 @@ from sureloop.models.wire import (
     count,
     is_object,
     items,
-    past_arguments,
-    past_name,
+    reported_cost,
     string,
 )
+from sureloop.models.writer import as_data_url, files_of
 from sureloop.text import dumps
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -32,7 +33,7 @@ class _PartialCall:
         self.signature: Any = None
 
 
-class _Reader(ReplyReader):
+class ChatReader(ReplyReader):
     """Reads a whole reply as a stream of one event."""
 
     def __init__(self, write: Callable[[str], None] | None) -> None:
@@ -50,8 +51,10 @@ class _Reader(ReplyReader):
     def whole(self, body: Any) -> None:
         self._read_envelope(body)
         choice = body["choices"][0]
-        self._read_choice(choice, choice["message"])
-        for call in choice["message"].get("tool_calls") or ():
+        # A choice that Azure has filtered has a finish reason and no message.
+        message = choice.get("message") or {} if choice.get("finish_reason") else choice["message"]
+        self._read_choice(choice, message)
+        for call in message.get("tool_calls") or ():
             self._calls.append(_PartialCall(call.get("id")))
             self._extend(self._calls[-1], call)
         self._close()
@@ -76,7 +79,7 @@ class _Reader(ReplyReader):
                 prompt,
                 # Some servers count thinking in the total alone.
                 max(count(usage, "completion_tokens"), count(usage, "total_tokens") - prompt),
-                None,
+                reported_cost(usage),
                 count(details, "cached_tokens")
                 or count(usage, "prompt_cache_hit_tokens")
                 or count(usage, "num_cached_tokens"),
@@ -94,13 +97,15 @@ class _Reader(ReplyReader):
             for part in content:
                 if part["type"] == "thinking":
                     self._think("thinking", "".join(p.get("text", "") for p in part["thinking"]))
+                    if part.get("signature"):
+                        self.native["thinking_signature"] = part["signature"]
                 elif part["type"] == "text":
-                    self._take(string(part["text"]))
+                    self._take(self.measured(part["text"]))
         elif content:
-            self._take(string(content))
+            self._take(self.measured(content))
         if message.get("refusal"):
             self.refusal = True
-            self.add_text(message["refusal"])
+            self.add_text(self.measured(message["refusal"]))
         for name in _REASONING_FIELDS:
             if isinstance(message.get(name), str):
                 self._think(name, message[name])
@@ -110,7 +115,10 @@ class _Reader(ReplyReader):
             self.native["extra_content"] = message["extra_content"]
 
     def _think(self, name: str, text: str) -> None:
-        self._reasoning.setdefault(name, []).append(text)
+        counted = (
+            text if name == "inline" else self.measured(text)
+        )  # Inline text is counted already.
+        self._reasoning.setdefault(name, []).append(counted)
 
     def _add_detail(self, detail: dict[str, Any]) -> None:
         """Join the fragments of one piece of reasoning, whose signature comes last."""
@@ -120,9 +128,9 @@ class _Reader(ReplyReader):
             self._details.append(last := {})
         for name, value in detail.items():
             if name in ("text", "summary"):
-                last.setdefault(name, []).append(string(value))
+                last.setdefault(name, []).append(self.measured(value))
             elif value or name not in last:
-                last[name] = value
+                last[name] = self.measured(value) if name == "data" else value
 
     def _take(self, text: str) -> None:
         """Add text, less the reasoning that some servers put at its start in <think> tags."""
@@ -156,7 +164,7 @@ class _Reader(ReplyReader):
         renamed = call and call_id and call.id and call_id != call.id
         if call and renamed and not function.get("name"):
             call = self._by_id.get(call_id, call)
-        elif call is None or renamed or _starts_anew(call, function):
+        elif call is None or renamed or _starts_anew(call, function, call_id):
             self._calls.append(call := _PartialCall(call_id))
             self._by_id[call_id] = call
         self._by_index[index] = call
@@ -167,7 +175,7 @@ class _Reader(ReplyReader):
         call.id = call.id or delta.get("id")
         call.name = call.name or string(function.get("name"))
         call.signature = delta.get("extra_content") or call.signature
-        if arguments := arguments_text(function.get("arguments")):
+        if arguments := self.measured(arguments_text(function.get("arguments"))):
             call.arguments.append(arguments)
 
     def _close(self) -> None:
@@ -199,13 +207,17 @@ class _Reader(ReplyReader):
                 self.problem = UNFINISHED.format("a malformed call")
 
 
-def _starts_anew(call: _PartialCall, function: Any) -> bool:
+def _starts_anew(call: _PartialCall, function: Any, call_id: Any) -> bool:
     """Whether a delta names another call, rather than none or this one again."""
     if not (function.get("name") and call.name):
         return False
     if function["name"] != call.name:
         return True
     if not arguments_text(function.get("arguments")).startswith("{") or not call.arguments:
+        return False
+    if call_id and call.arguments == [
+        "{}"
+    ]:  # A placeholder, sent before the same call's arguments.
         return False
     return call.arguments[-1].rstrip().endswith("}") and is_object("".join(call.arguments))
 
@@ -214,11 +226,30 @@ class ChatCompletions(Hosted):
     """A model on any server that speaks OpenAI's Chat Completions. `Hosted` lists the options."""
 
     protocol = "chat"
-    _reader = _Reader
-    _default_settings = {"stream_options": {"include_usage": True}}  # noqa: RUF012
+    _reader = ChatReader
 
-    def _path(self, base: str) -> str:
+    def _defaults(self) -> dict[str, Any]:
+        defaults: dict[str, Any] = {"stream_options": {"include_usage": True}}
+        if self._provider.name == "openrouter" and "claude" in self.model:
+            defaults["cache_control"] = {"type": "ephemeral"}  # Claude caches only when asked.
+        return defaults
+
+    def _fields(self, streamed: bool) -> dict[str, Any]:
+        fields = super()._fields(streamed)
+        if self._provider.name == "vertex" and self.model.startswith("gemini"):
+            fields["model"] = f"google/{self.model}"
+        return fields
+
+    def _path(self, base: str, streamed: bool) -> str:
         return f"{base}/chat/completions"
+
+    def _adapt(self, fault: Fault, sent: bytes) -> bool:
+        """In this protocol, OpenAI's newer models take tools only with reasoning turned off."""
+        refused = "tools with reasoning" in fault.detail and "reasoning_effort" not in self._given
+        if not refused or b'"reasoning_effort":' in sent:
+            return False
+        self._configure(self._settings | {"reasoning_effort": "none"})
+        return True
 
     def _add_instructions(self, text: str, fields: list[bytes], history: list[bytes]) -> None:
         history.insert(0, dumps({"role": "system", "content": text}))
@@ -227,18 +258,29 @@ class ChatCompletions(Hosted):
         spec = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
         return dumps({"type": "function", "function": spec})
 
+    def _encode_user(self, text: str, files: Sequence[File]) -> bytes:
+        parts = [*map(self._file_part, files), {"type": "text", "text": text}]
+        return dumps({"role": "user", "content": parts if files else text})
+
+    def _file_part(self, file: File) -> dict[str, Any]:
+        url, kind = as_data_url(file), "image_url" if file.is_image else self._provider.pdf_part
+        content = {"image_url": {"url": url}, "file": {"filename": file.name, "file_data": url}}
+        return {"type": kind, kind: content.get(kind, url)}
+
     def _encode_reply(self, reply: Reply, ids: Sequence[str], native: Any) -> bytes:
         message = {**(self._provider.unsigned if reply.calls else {}), **(native or {})}
         text = message.pop("inline", "") + reply.text
         content: Any = text if text.strip() else None if reply.calls else EMPTY
-        if thinking := message.pop("thinking", None):
+        thinking, signature = message.pop("thinking", ""), message.pop("thinking_signature", None)
+        if thinking or signature:
             thought = {"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}
+            thought |= {"signature": signature} if signature else {}
             content = [thought, *([{"type": "text", "text": content}] if content else [])]
         calls: list[dict[str, Any]] = [
             {
                 "id": call_id,
                 "type": "function",
-                "function": {"name": past_name(call), "arguments": past_arguments(call)},
+                "function": {"name": call.tool, "arguments": call.arguments},
             }
             for call, call_id in zip(reply.calls, ids, strict=True)
         ]
@@ -250,13 +292,28 @@ class ChatCompletions(Hosted):
         return dumps({"role": "assistant", "content": content} | message)
 
     def _encode_results(self, results: Results, ids: Sequence[str]) -> bytes:
-        return items(
-            [
-                {"role": "tool", "tool_call_id": call_id, "content": result.text or EMPTY}
-                for result, call_id in zip(results.results, ids, strict=True)
-            ]
-        )
+        messages = [
+            {"role": "tool", "tool_call_id": call_id, "content": result.text or EMPTY}
+            for result, call_id in zip(results.results, ids, strict=True)
+        ]
+        return items(messages) + self._files_after(results)
 
-    def _constrain(self, schema: dict[str, Any]) -> dict[str, Any]:
-        constraint = {"name": "reply", "schema": schema}
+    def _files_after(self, results: Results) -> bytes:
+        """A result can hold only text, so its images and PDFs follow in a user's message."""
+        if not (files := files_of(results)):
+            return b""
+        names = ", ".join(f"{f.name} from {r.call.tool}" for r in results.results for f in r.files)
+        message = self._encode_user(f"The tools returned these files: {names}.", files)
+        if self._provider.user_may_follow_result:
+            return b"," + message
+        return b",%b,%b" % (dumps({"role": "assistant", "content": EMPTY}), message)
+
+    def _constrains_with_tools(self) -> bool:
+        """Most other servers apply the schema to every reply, so that no tool is ever called."""
+        return self._provider.name in ("openai", "azure")
+
+    def _constrain(self, schema: dict[str, Any], strict: bool) -> dict[str, Any]:
+        if "response_format" in self._settings:
+            return {}
+        constraint = {"name": "reply", "schema": schema} | ({"strict": True} if strict else {})
         return {"response_format": {"type": "json_schema", "json_schema": constraint}}

@@ -7,10 +7,10 @@ from dataclasses import replace
 from sureloop.concurrency import invoke
 from sureloop.errors import ModelError, UsageError
 from sureloop.messages import Reply
-from sureloop.models.base import Model, Request, is_priced, name_of
+from sureloop.models.base import Model, Request, context_tokens_of, is_priced, name_of
 from sureloop.models.hosted import Hosted
 from sureloop.models.strings import from_string
-from sureloop.models.wire import Watched
+from sureloop.models.wire import Watched, require_context_tokens
 
 log = logging.getLogger("sureloop.models")
 
@@ -21,15 +21,20 @@ class Fallback:
     """Asks each model in turn until one is available, at any step of a run.
 
     A model that was unavailable goes to the back of the line for `cooldown` seconds. Any other
-    failure, such as a wrong key, fails the run, so that it is seen and mended.
+    failure, such as a wrong key, fails the run, so that it is seen and fixed.
     """
 
-    def __init__(self, *models: Model | str, cooldown: float = 30) -> None:
+    def __init__(
+        self, *models: Model | str, cooldown: float = 30, context_tokens: int | None = None
+    ) -> None:
+        if not (isinstance(cooldown, int | float) and cooldown >= 0):
+            raise UsageError("cooldown is a number of seconds, 0 or more.")
         self.models = [from_string(model) if isinstance(model, str) else model for model in models]
         if not models or not all(hasattr(model, "reply") for model in self.models):
             raise UsageError('Give Fallback its models, as in Fallback("openai:A", "anthropic:B").')
         self.name = name_of(self.models[0])
         self._cooldown = cooldown
+        self._context_tokens = require_context_tokens(context_tokens)
         self._resting_until = [0.0] * len(models)
 
     def __repr__(self) -> str:
@@ -39,6 +44,16 @@ class Fallback:
     def priced(self) -> bool:
         return all(is_priced(model) for model in self.models)
 
+    @property
+    def context_tokens(self) -> int | None:
+        """The smallest window that is known, since any of the models may get the next request."""
+        known = (tokens for model in self.models if (tokens := context_tokens_of(model)))
+        return self._context_tokens or min(known, default=None)
+
+    @context_tokens.setter
+    def context_tokens(self, tokens: int | None) -> None:
+        self._context_tokens = require_context_tokens(tokens)
+
     async def reply(self, request: Request) -> Reply:
         now = time.monotonic()
         order = sorted(range(len(self.models)), key=lambda n: self._resting_until[n] > now)
@@ -46,7 +61,8 @@ class Fallback:
         failures = []
         for n in order:
             model, deadline = self.models[n], request.deadline
-            if n != order[-1] and isinstance(model, Hosted):  # To these it bounds retries alone.
+            if n != order[-1] and isinstance(model, Hosted):
+                # A hosted model uses the deadline only to limit its retries.
                 deadline = min(deadline, time.monotonic() + RETRY_SECONDS)
             try:
                 reply: Reply = await invoke(
@@ -60,6 +76,8 @@ class Fallback:
                 failures.append(str(error))
                 if sink:
                     sink.discard()
+                if request.on_retry and n != order[-1]:
+                    await request.on_retry(f"{name_of(model)} is unavailable", 0)
             else:
                 self._resting_until[n] = 0
                 unnamed = isinstance(reply, Reply) and not reply.model

@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sureloop import clock
 from sureloop.concurrency import in_thread, invoke
-from sureloop.errors import Failure, ModelError, UsageError
+from sureloop.errors import ModelError, UsageError
 from sureloop.messages import Reply, Usage
-from sureloop.models import json_mode, prices
+from sureloop.models import json_mode, prices, schemas
 from sureloop.models.base import Request
-from sureloop.models.faults import Fault, redacted
+from sureloop.models.faults import ABOUT_FILES, ABOUT_SCHEMAS, Fault, explain, redacted
 from sureloop.models.providers import BAD_URL, choose, first_set
-from sureloop.models.wire import ReplyReader, Watched
-from sureloop.models.writer import RequestWriter
+from sureloop.models.repairs import repair
+from sureloop.models.wire import Body, ReplyReader, Watched, require_context_tokens
+from sureloop.models.writer import RequestWriter, Style, media_of
+from sureloop.text import shorten
 
 if TYPE_CHECKING:
     from sureloop.models.transport import Endpoint
@@ -36,17 +38,26 @@ _UNMETERED = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Timeout:
-    """Seconds for one attempt: to connect, for the next bytes to arrive, and in all."""
+    """Seconds for one attempt: to connect, for the next bytes to arrive, and in all.
 
-    connect: float = 10
-    read: float = 300
-    total: float = 600
+    A reply that is not streamed is silent until it is complete, so `read` follows a `total` that
+    is given alone, and `total` is never less than a `read` that is given alone.
+    """
 
-    def __post_init__(self) -> None:
-        if not all(isinstance(s, int | float) and 0 < s < 1e9 for s in vars(self).values()):
+    connect: float
+    read: float
+    total: float
+
+    def __init__(
+        self, connect: float = 10, read: float | None = None, total: float | None = None
+    ) -> None:
+        given = [connect, *(seconds for seconds in (read, total) if seconds is not None)]
+        if not all(isinstance(seconds, int | float) and 0 < seconds < 1e9 for seconds in given):
             raise UsageError("A model's timeout is a number of seconds above 0, or a Timeout.")
+        read = read or total or 300
+        vars(self).update(connect=connect, read=read, total=total or max(read, 600))
 
 
 class Hosted(RequestWriter):
@@ -65,11 +76,11 @@ class Hosted(RequestWriter):
         retries: Further attempts after a temporary failure.
         headers: More headers for each request.
         provider: Whose address, key and prices to use, as in a model string.
+        context_tokens: The model's context window, where it is unknown or should be smaller.
     """
 
     _reader: ClassVar[type[ReplyReader]]
     _home: ClassVar[str] = "openai"
-    _default_settings: ClassVar[Mapping[str, Any]] = {}
     _default_headers: ClassVar[Mapping[str, str]] = {}
 
     def __init__(
@@ -78,13 +89,14 @@ class Hosted(RequestWriter):
         base_url: str | None = None,
         api_key: str | Callable[[], str | Awaitable[str]] | None = None,
         *,
-        timeout: float | Timeout = 600,
+        timeout: float | Timeout | None = None,
         settings: Mapping[str, Any] | None = None,
         tool_mode: Literal["auto", "native", "json"] = "auto",
         price: prices.Price | tuple[float, float] | None = None,
         retries: int = 3,
         headers: Mapping[str, str] | None = None,
         provider: str | None = None,
+        context_tokens: int | None = None,
     ) -> None:
         if not isinstance(model, str) or not model.strip():
             raise UsageError("Give the model's name, as in ollama:qwen3.")
@@ -92,13 +104,15 @@ class Hosted(RequestWriter):
             raise UsageError(f'tool_mode is "auto", "native" or "json", not {tool_mode!r}.')
         if not isinstance(retries, int) or retries < 0:
             raise UsageError("retries is a whole number, 0 or more.")
+        if not (isinstance(settings, Mapping | None) and isinstance(headers, Mapping | None)):
+            raise UsageError("Give settings and headers as dicts.")
         if taken := _OURS.intersection(settings or ()):
             raise UsageError(f"Remove {min(taken)!r} from settings: the agent sets it.")
         if not (isinstance(api_key, str | None) or callable(api_key)):
             raise UsageError("api_key is a string, or a function that gives one.")
         pairs = (headers or {}).items()
-        if not all(isinstance(v, str) and f"{k}{v}".isprintable() for k, v in pairs):
-            raise UsageError("Each header's value is one line of text.")
+        if not all(type(k) is type(v) is str and f"{k}{v}".isprintable() for k, v in pairs):
+            raise UsageError("Each header's name and value are one line of text.")
         if isinstance(price, tuple | list) and 2 <= len(price) <= 4:
             price = prices.Price(*price)
         if not isinstance(price, prices.Price | None):
@@ -107,25 +121,31 @@ class Hosted(RequestWriter):
         self.model = model
         self.name = f"{self._provider.name}:{model}"
         self.tool_mode = tool_mode
+        self._context_tokens = require_context_tokens(context_tokens)
         self._price = price
         self._api_key = api_key
         self._retries = retries
         self._timeout = timeout if isinstance(timeout, Timeout) else Timeout(total=timeout)
         self._extra_headers = {name.lower(): value for name, value in pairs}
-        self._endpoint: Endpoint | None = None
+        self._endpoints: dict[bool, Endpoint] = {}
         self._headers: dict[str, str] = {}
+        self._dialect = schemas.dialect_of(self._provider.name, self.protocol, model)
+        self._refused_schemas: list[object] = []
+        self._given = set(settings or ())
         try:
-            self._configure(
-                {**self._default_settings, **self._provider.settings, **(settings or {})}
-            )
+            self._configure({**self._defaults(), **self._provider.settings, **(settings or {})})
         except (TypeError, ValueError):
             raise UsageError("settings must hold only JSON values.") from None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    def _defaults(self) -> dict[str, Any]:
+        """The settings that the user's own are added to."""
+        return {}
+
     @abstractmethod
-    def _path(self, base: str) -> str:
+    def _path(self, base: str, streamed: bool) -> str:
         """The path to post to, given the base URL's."""
 
     def _adapt(self, fault: Fault, sent: bytes) -> bool:
@@ -134,6 +154,9 @@ class Hosted(RequestWriter):
         `sent` is the start of the request, with every field but the history.
         """
         return False
+
+    def _check(self, reader: ReplyReader) -> None:
+        """Raise a Fault if a complete reply shows that the request failed."""
 
     # Asking.
 
@@ -144,67 +167,115 @@ class Hosted(RequestWriter):
 
     async def reply(self, request: Request) -> Reply:
         """Ask for the next reply, and again after a failure that may pass."""
-        endpoint = self._endpoint or self._connect()
         sink = Watched(request.stream) if request.stream else None
-        wasted: list[Usage] = []  # Attempts that broke are billed too.
+        constraint = request.output_schema, bool(request.tools)
+        constrained = constraint not in self._refused_schemas
+        style = first = Style(self.tool_mode == "json", self._dialect, constrained)
+        failed: list[ReplyReader] = []  # Attempts that broke are billed too.
         retries = 0
         while True:
-            as_json = self.tool_mode == "json"
-            enveloped = as_json and json_mode.applies(request)
-            write = sink.write if sink else None
-            reader = self._reader(
-                json_mode.listen(write, request) if write and enveloped else write
-            )
-            body = self._body(request, as_json)
+            write: Callable[[str], None] | None = sink.write if sink else None
+            if write and style.as_json and json_mode.applies(request):
+                write = json_mode.listen(write, request)
+            reader, body = self._reader(write), self._body(request, style)
+            endpoint = self._endpoints.get(body.streamed) or self._connect(body.streamed)
             headers = await self._authorize()
             try:
                 await endpoint.post(headers, body, reader)
+                self._check(reader)
+                break
             except Fault as fault:
                 fault.detail = redacted(fault.detail, self._secrets(endpoint, headers)).rstrip(".")
                 if sink:
                     sink.discard()
-                wasted.append(reader.usage)
+                failed.append(reader)
                 if fault.kind in ("bad_call", "refusal"):
-                    return self._rejected(fault, wasted)
-                if self._switch_to_json(fault, as_json) or self._adapt(fault, body.opening):
-                    continue
-                wait = fault.retry_after
-                if wait is None:
-                    wait = clock.backoff(retries, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
-                allowed = min(MAX_RETRY_AFTER_SECONDS, request.deadline - time.monotonic())
-                if not fault.temporary or retries == self._retries or wait >= allowed:
-                    raise self._explain(fault, endpoint) from None
-                retries += 1
-                log.info("model=%s retry=%d wait=%.2fs", self.name, retries, wait)
-                await asyncio.sleep(wait)
-            else:
-                if request.metered and not (reader.usage.tokens or reader.refusal):
-                    raise ModelError(f"{self.name}: {_UNMETERED}")
-                reply = self._finish(reader, wasted)
-                if enveloped:
-                    reply = json_mode.read(reply, request)
-                if sink and not sink.written and reply.text and not reply.problem:
-                    sink.write(reply.text)
-                return reply
+                    return self._rejected(fault, failed)
+                self._blame_files(fault, request)
+                wait = 0.0
+                if changed := self._avoid(fault, request, style, body):
+                    style = changed
+                else:
+                    wait = self._wait_after(fault, retries)
+                    allowed = min(MAX_RETRY_AFTER_SECONDS, request.deadline - time.monotonic())
+                    if not fault.temporary or retries == self._retries or wait >= allowed:
+                        raise self._explain(fault, endpoint) from None
+                    retries += 1
+                    log.info("model=%s retry=%d wait=%.2fs", self.name, retries, wait)
+                cause = shorten(fault.detail, 200)
+            if request.on_retry:
+                await request.on_retry(cause, wait)
+            await asyncio.sleep(wait)
+        # A plainer style is kept only once it has worked, since the cause may have been another.
+        if style.dialect is not first.dialect:
+            self._dialect = style.dialect
+        elif style.constrained < constrained and constraint not in self._refused_schemas:
+            self._refused_schemas.append(constraint)
+        reply = self._finish(reader, failed, request, style)
+        if sink and not (reply := repair(reply, request)).problem:
+            sink.replace(reply.text)
+        return reply
 
-    def _switch_to_json(self, fault: Fault, as_json: bool) -> bool:
-        if fault.kind != "no_tools" or as_json or self.tool_mode == "native":
-            return False
+    def _wait_after(self, fault: Fault, retries: int) -> float:
+        if fault.retry_after is not None:
+            return fault.retry_after
+        return clock.backoff(retries, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
+
+    def _blame_files(self, fault: Fault, request: Request) -> None:
+        """Servers say that a model reads no images with any status, and name no file."""
+        if fault.kind in ("request", "unknown_model", "temporary", "no_tools"):
+            sign = ABOUT_FILES[fault.kind != "request"]
+            if sign.search(fault.detail) and (files := media_of(request.messages)):
+                fault.kind, fault.files = "files", files
+
+    def _avoid(self, fault: Fault, request: Request, style: Style, body: Body) -> Style | None:
+        """The style to try again in at once, if the server refused something that can go."""
+        if self._adapt(fault, body.opening) or self._drop_default(fault, body.opening):
+            return style
+        about_schemas = ABOUT_SCHEMAS.search(fault.detail)
+        plainer = []
+        if fault.kind == "request" or (about_schemas and fault.kind in ("temporary", "no_tools")):
+            plainer.append(style._replace(constrained=False))
+        if fault.kind == "request" and about_schemas:
+            plainer.append(style._replace(dialect=schemas.MINIMAL))
+        for other in plainer:
+            if self._body(request, other).opening != body.opening:
+                return other
+        if fault.kind != "no_tools" or style.as_json or self.tool_mode == "native":
+            return None
         log.info("model=%s has no tool calling: using tool_mode=json", self.name)
         self.tool_mode = "json"
-        return True
+        return style._replace(as_json=True, constrained=True)
 
-    def _finish(self, reader: ReplyReader, wasted: list[Usage]) -> Reply:
-        text, usage = "".join(reader.text), self._bill(reader.usage, *wasted)
+    def _drop_default(self, fault: Fault, sent: bytes) -> bool:
+        """Stop sending an optional field of our own that the server does not know."""
+        for name in {"cache_control", "stream_options"} - self._given:
+            # Our fields come before the tools, whose schemas could use the same word.
+            was_sent = f'"{name}":'.encode() in sent.partition(b'"tools":[')[0]
+            if fault.kind == "request" and name in fault.detail and was_sent:
+                self._configure(self._settings | {name: None})
+                return True
+        return False
+
+    def _finish(
+        self, reader: ReplyReader, failed: list[ReplyReader], request: Request, style: Style
+    ) -> Reply:
+        text, usage = "".join(reader.text), self._bill(reader, *failed)
         if reader.refusal:
             return Reply(text, usage=usage, model=self.name, refusal=True)
-        if reader.problem:  # Half a call must not run, and half a thought cannot go back.
+        unpriced = usage.cost_usd is None and self._provider.reports_cost
+        if request.metered and (unpriced or not reader.usage.tokens):
+            raise ModelError(f"{self.name}: {_UNMETERED}")
+        if reader.problem:  # Neither half a call nor half of the reasoning can be used.
             return Reply(text, usage=usage, model=self.name, problem=reader.problem)
         native = {self.protocol: reader.native} if reader.native else None
-        return Reply(text, tuple(reader.calls), usage, self.name, native)
+        calls = tuple(schemas.as_declared(c, request.tools, style.dialect) for c in reader.calls)
+        reply = Reply(text, calls, usage, self.name, native)
+        enveloped = style.as_json and json_mode.applies(request)
+        return json_mode.read(reply, request) if enveloped else reply
 
-    def _rejected(self, fault: Fault, spent: list[Usage]) -> Reply:
-        said, usage = fault.detail, self._bill(*spent)
+    def _rejected(self, fault: Fault, attempts: list[ReplyReader]) -> Reply:
+        said, usage = fault.detail, self._bill(*attempts)
         if fault.kind == "refusal":
             return Reply(said, usage=usage, model=self.name, refusal=True)
         problem = f"The provider refused your reply ({said}). Correct it and try again."
@@ -212,17 +283,22 @@ class Hosted(RequestWriter):
 
     # The address and the key, read on first use.
 
-    def _connect(self) -> "Endpoint":
+    def _connect(self, streamed: bool) -> "Endpoint":
+        if (
+            self._in_price_table and not self._price
+        ):  # The table loads while the first request is on its way.
+            in_thread(self._listing)
+        self._endpoints[streamed] = self._endpoint(lambda base: self._path(base, streamed))
+        return self._endpoints[streamed]
+
+    def _endpoint(self, path: Callable[[str], str], timeout: Timeout | None = None) -> "Endpoint":
         from sureloop.models.transport import Endpoint
 
         try:
-            self._endpoint = Endpoint(self._provider.base_url(), self._path, self._timeout)
+            return Endpoint(self._provider.base_url(self.model), path, timeout or self._timeout)
         except ValueError:
             check = " and ".join([*self._provider.url_variables, "the proxy variables"])
             raise ModelError(f"{self.name}: {BAD_URL} Check {check}.") from None
-        if self._in_price_table:  # The table loads while the first request is on its way.
-            in_thread(self._pricer)
-        return self._endpoint
 
     async def _authorize(self) -> dict[str, str]:
         if callable(self._api_key):
@@ -232,10 +308,10 @@ class Hosted(RequestWriter):
         else:
             key = self._api_key or first_set(self._provider.key_variables)
         if not isinstance(key, str) or not re.fullmatch(r"\s*[!-~]*\s*", key):
-            raise ModelError(f"{self.name}: the key is not one word of ASCII. {self._key_mend}")
+            raise ModelError(f"{self.name}: the key is not one word of ASCII. {self._key_advice}")
         key = key.strip()
         if not key and self._provider.needs_key:
-            raise ModelError(f"{self.name}: there is no API key. {self._key_mend}")
+            raise ModelError(f"{self.name}: there is no API key. {self._key_advice}")
         headers = {"content-type": "application/json", **self._default_headers}
         if key and self._provider.key_header != "authorization" and not callable(self._api_key):
             headers[self._provider.key_header] = key
@@ -245,36 +321,52 @@ class Hosted(RequestWriter):
         return self._headers
 
     @property
-    def _key_mend(self) -> str:
+    def _key_advice(self) -> str:
         if self._api_key or not self._provider.key_variables:
             return "Pass a valid key as api_key=."
         return f"Set {self._provider.key_variables[0]} to a valid key."
 
-    # Prices.
+    # Prices and the context window.
+
+    @property
+    def context_tokens(self) -> int | None:
+        """How many tokens a request and its reply may hold together, if that is known."""
+        return self._context_tokens or self._known_context_tokens()
+
+    @context_tokens.setter
+    def context_tokens(self, tokens: int | None) -> None:
+        self._context_tokens = require_context_tokens(tokens)
+        self._configure(self._settings)
+
+    def _known_context_tokens(self) -> int | None:
+        listing = self._listing()
+        return listing.context_tokens if listing else None
 
     @property
     def priced(self) -> bool:
         """Whether replies carry a cost, which `Limits.cost_usd` needs."""
-        return self._pricer() is not None
+        return bool(self._price or self._provider.reports_cost or self._listing())
 
     @cached_property
     def _in_price_table(self) -> bool:
         provider = self._provider
         remote = provider.name not in ("local", "ollama") and provider.url.startswith("https:")
-        return not self._price and (provider.prices is not None or remote)
+        return provider.prices is not None or remote
 
-    def _pricer(self) -> prices.Pricer | None:
+    def _listing(self) -> prices.Listing | None:
         if not self._in_price_table:
-            return self._price.cost if self._price else None
+            return None
         listed_as = self._provider.prices
         url = self._provider.url if listed_as is None else None
         return prices.listed(self.model, listed_as or None, url)
 
-    def _bill(self, usage: Usage, *more: Usage) -> Usage:
-        if cost := self._pricer():
-            usage = replace(usage, cost_usd=cost(usage))
-        for other in more:
-            if other.tokens:
+    def _bill(self, attempt: ReplyReader, *earlier: ReplyReader) -> Usage:
+        """The user's price comes first, then the cost that the provider reports, then the table."""
+        usage = attempt.usage
+        if price := self._price or (usage.cost_usd is None and self._listing()):
+            usage = replace(usage, cost_usd=price.cost(usage, attempt.hour_cache_tokens))
+        for other in earlier:
+            if other.usage.tokens:
                 usage += self._bill(other)
         return usage
 
@@ -287,31 +379,10 @@ class Hosted(RequestWriter):
         return [*sent, *endpoint.url.query.values()]
 
     def _explain(self, fault: Fault, endpoint: "Endpoint") -> ModelError:
-        """One line with the cause and the mend."""
-        provider, said, at = self._provider, fault.detail, endpoint.origin
-        reason: Failure = "model_unavailable" if fault.temporary else "model_error"
-        match fault.kind:
-            case "key":  # The server's words are left out: they often repeat part of the key.
-                has_key = self._api_key or first_set(provider.key_variables)
-                cause = "refused the API key" if has_key else "wants an API key"
-                line = f"{at} {cause}. {self._key_mend}"
-                self._headers = {}  # A mended key is read on the next request.
-            case "quota":
-                line = f"the account is out of credit ({said}). Add credit or raise its limit."
-            case "unknown_model":
-                line = f"{at} has no such model ({said}). {provider.unknown_model}"
-            case "overflow":
-                reason = "context_overflow"
-                line = f"the request is too long ({said}). Send less, or use a larger model."
-            case "no_tools":
-                line = f'the model cannot call tools ({said}). Use another, or tool_mode="json".'
-            case "unreachable":
-                line = f"cannot reach {at} ({said}). {provider.unreachable}"
-            case "temporary":
-                line = f"{at} is unavailable ({said}). Try again later."
-            case "address":
-                check = "".join(f" ({name})" for name in provider.url_variables)
-                line = f"{at} did not answer as a model API ({said}). Check the base URL{check}."
-            case _:
-                line = f"the request was refused ({said}). Check the model and its settings."
-        return ModelError(f"{self.name}: {line}", reason)
+        if fault.kind != "key":
+            return explain(fault, self.name, self._provider, endpoint.origin)
+        # The server's words are left out, because they often repeat part of the key.
+        has_key = self._api_key or first_set(self._provider.key_variables)
+        cause = "refused the API key" if has_key else "wants an API key"
+        self._headers = {}  # A corrected key is read on the next request.
+        return ModelError(f"{self.name}: {endpoint.origin} {cause}. {self._key_advice}")

@@ -13,6 +13,8 @@ from typing import Any
 from sureloop.limits import MAX_TEXT_CHARS
 from sureloop.messages import Reply, ToolCall, ToolSpec
 from sureloop.models.base import Request
+from sureloop.models.exact_json import NOT_JSON, read, read_start, write
+from sureloop.models.schemas import resolve
 
 CALL_AS_TEXT = (
     "Your reply holds a tool call written as text, so nothing was run. "
@@ -35,7 +37,6 @@ _CALL_MARKUP = re.compile(
 _CALL_SYNTAX = re.compile(r"\[?\s*(?:print\()?([\w.-]+)\((?:\w+\s*=.*|[\"'{\d].*)?\)\s*\]?", re.S)
 _NAME_KEYS = ("name", "tool", "tool_name", "function", "action", "recipient_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "tool_input", "action_input")
-_NOT_JSON: Any = object()
 
 
 def repair(reply: Reply, request: Request) -> Reply:
@@ -52,52 +53,6 @@ def repair(reply: Reply, request: Request) -> Reply:
     if (text, calls, problem) == (reply.text, reply.calls, None):
         return reply
     return replace(reply, text=text, calls=calls, problem=problem)
-
-
-# JSON that is written back with every digit that it was read with.
-
-
-class _Number:
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError("A field that is given twice has two readings.")
-    return fields
-
-
-_DECODER = json.JSONDecoder(
-    parse_float=_Number, parse_int=_Number, parse_constant=_Number, object_pairs_hook=_unique
-)
-
-
-def _read(text: str) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except (ValueError, RecursionError):
-        return _NOT_JSON
-
-
-def _read_start(text: str) -> tuple[Any, str]:
-    """The JSON value that the text starts with, and the rest of the text."""
-    try:
-        value, end = _DECODER.raw_decode(text)
-    except (ValueError, RecursionError):
-        return _NOT_JSON, text
-    return value, text[end:]
-
-
-def _write(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_write(k)}:{_write(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_write, value)) + "]"
-    if isinstance(value, _Number):
-        return value.text
-    # Half of a surrogate pair stays escaped, for validation to refuse.
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 # Calls.
@@ -129,11 +84,11 @@ def _repair_arguments(text: str, tool: ToolSpec) -> str:
     value, schema = _unwrap(text), tool.parameters
     while _is_envelope(value, tool.name, schema):
         inner = value.get("arguments", value.get("parameters"))
-        value = _unwrap(_write(inner))
+        value = _unwrap(write(inner))
     if not isinstance(value, dict):
         return text
-    repaired, original = _write(_decode_strings(value, [schema], schema)), _read(text)
-    return text if isinstance(original, dict) and repaired == _write(original) else repaired
+    repaired, original = write(_decode_strings(value, [schema], schema)), read(text)
+    return text if isinstance(original, dict) and repaired == write(original) else repaired
 
 
 def _unwrap(text: str) -> Any:
@@ -146,9 +101,9 @@ def _unwrap(text: str) -> Any:
         text = text[empty.end() :] if empty else text
         if text in ("", "null"):
             return {}
-        value, rest = _read_start(text)
+        value, rest = read_start(text)
         if not _EMPTY_OBJECTS.fullmatch(rest):
-            return _NOT_JSON
+            return NOT_JSON
         if not isinstance(value, str):
             return value
         text = value
@@ -177,7 +132,7 @@ def _decode_strings(value: Any, schemas: list[Any], root: dict[str, Any]) -> Any
         return [choice for choice in choices if kind in choice["type"]]
 
     if isinstance(value, str) and not allowing("string"):
-        inner = _read(value)
+        inner = read(value)
         if isinstance(inner, dict | list) and allowing(
             "object" if type(inner) is dict else "array"
         ):
@@ -221,25 +176,12 @@ def _choices(schema: Any, root: dict[str, Any], seen: set[str]) -> Iterator[dict
         yield {}
 
 
-def resolve(reference: str, root: dict[str, Any]) -> Any:
-    """The part of `root` that a `$ref` names, or True, which allows anything, if there is none."""
-    start, *steps = reference.split("/")
-    node: Any = root
-    try:
-        for step in steps:
-            key = step.replace("~1", "/").replace("~0", "~")
-            node = node[int(key) if isinstance(node, list) else key]
-    except (LookupError, TypeError, ValueError):
-        return True
-    return node if start == "#" else True
-
-
 # Text.
 
 
 def _without_reasoning(text: str) -> str:
     """Some chat templates open the <think> tag themselves, so the reply only closes it."""
-    if "</think" not in text or _read(text) is not _NOT_JSON:
+    if "</think" not in text or read(text) is not NOT_JSON:
         return text
     start, opened, stripped = 0, False, text.lstrip()
     for tag in _THINK_TAG.finditer(stripped):
@@ -258,11 +200,11 @@ def _without_reasoning(text: str) -> str:
 def _unfenced(text: str) -> str:
     """The JSON in the text's code fence, if exactly one fence holds any."""
     parts = text.split("```")
-    if len(parts) < 3 or _read(text) is not _NOT_JSON:
+    if len(parts) < 3 or read(text) is not NOT_JSON:
         return text
     for blocks in (["```".join(parts[1:-1])], parts[1:-1:2]):  # A JSON string may hold a fence.
         contents = {_LANGUAGE.sub("", block).strip() for block in blocks}
-        found = [content for content in contents if _read(content) is not _NOT_JSON]
+        found = [content for content in contents if read(content) is not NOT_JSON]
         if len(found) == 1:
             return found[0]
     return text
@@ -271,7 +213,7 @@ def _unfenced(text: str) -> str:
 def _is_call(text: str, request: Request) -> bool:
     """Whether the text is a call. An answer that mentions a tool or quotes a call is not one."""
     text, tools = text.strip(), request.tools
-    if text.startswith(("{", "[", '"')) and (value := _read(text)) is not _NOT_JSON:
+    if text.startswith(("{", "[", '"')) and (value := read(text)) is not NOT_JSON:
         return _is_json_call(value, request)
     if "<" in text or "[TOOL" in text or "to=" in text:
         for markup in _CALL_MARKUP.finditer(text):
@@ -280,7 +222,7 @@ def _is_call(text: str, request: Request) -> bool:
             if markup.start() == 0 or (named and text[markup.start() - 1] != "`"):
                 return True
     if not text.endswith(("}", "]", ")", "```")):
-        return text.startswith("{") and _is_json_call(_read_start(text)[0], request)
+        return text.startswith("{") and _is_json_call(read_start(text)[0], request)
     # A model that means to call a tool stops there, so the call is the last thing that it wrote.
     fenced = text.endswith("```")
     last = _LANGUAGE.sub("", text[:-3].rpartition("```")[2]).strip() if fenced else text
@@ -289,7 +231,7 @@ def _is_call(text: str, request: Request) -> bool:
         if syntax and _tool_named(syntax[1], tools) and (candidate is text or text[0] == "`"):
             return True
         start = re.search(r"\[?\s?\{", candidate)
-        if start and _is_json_call(_read(candidate[start.start() :]), request):
+        if start and _is_json_call(read(candidate[start.start() :]), request):
             return True
     return False
 

@@ -4,12 +4,13 @@ Only a model's first request imports this, because aiohttp is slow to load.
 """
 
 import asyncio
+import codecs
 import contextlib
 import json
 import os
 import resource
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -20,12 +21,14 @@ from sureloop.concurrency import PerLoop
 from sureloop.models.faults import Fault, from_response
 from sureloop.models.providers import is_loopback
 from sureloop.models.wire import Body, ReplyReader
-from sureloop.text import loads
+from sureloop.text import dumps, loads
 
 if TYPE_CHECKING:
     from sureloop.models.hosted import Timeout
 
-MAX_RESPONSE_BYTES = 128 * 2**20
+MAX_STREAM_BYTES = 64 * 2**20  # Most of a stream is framing, a few hundred bytes for each token.
+MAX_JSON_BYTES = 8 * 2**20  # Of a reply that is not streamed, or of one event of a stream.
+MAX_JSON_CONTAINERS = 500_000  # An empty object takes over twenty times its size in memory.
 # After a stream's last event, the wait for its end, without which the connection cannot be reused.
 LINGER_SECONDS = 0.25
 
@@ -102,6 +105,29 @@ class Endpoint:
                 raise fault from None
             raise
 
+    async def fetch(self, headers: dict[str, str], body: object = None) -> dict[str, Any]:
+        """The JSON object that a GET gives, or a POST of `body`. It is empty if there is none."""
+        session, data = await _session.get(), None if body is None else dumps(body)
+        try:
+            async with session.request(
+                "POST" if data else "GET",
+                self.url,
+                data=data,
+                headers=headers,
+                proxy=self._proxy,
+                timeout=self._limits,
+                allow_redirects=False,
+            ) as response:
+                content = await _whole_body(response)
+        except Exception as error:
+            raise self._network_fault(error) or error from None
+        if response.status in (401, 408, 429, 500, 502, 503, 504):  # It may answer later.
+            raise from_response(response.status, response.headers, content)
+        with contextlib.suppress(ValueError, RecursionError):
+            if response.status == 200 and isinstance(value := _parse(content), dict):
+                return value
+        return {}
+
     def _network_fault(self, error: Exception) -> Fault | None:
         """Describe an error in our own words, since aiohttp's quote addresses and headers."""
         via = " through the proxy" if self._proxy else ""
@@ -125,24 +151,41 @@ class Endpoint:
         return None
 
 
+def _too_large(limit: int) -> Fault:
+    return Fault("too_large", f"over {limit >> 20} MB")
+
+
+def _parse(data: bytes) -> Any:
+    if data.count(b"{") + data.count(b"[") > MAX_JSON_CONTAINERS:
+        raise Fault("too_large", f"over {MAX_JSON_CONTAINERS:,} objects and arrays")
+    return loads(data.removeprefix(codecs.BOM_UTF8).decode(errors="replace"))
+
+
+async def _whole_body(response: aiohttp.ClientResponse) -> bytes:
+    chunks = []
+    while not response.content.at_eof():
+        chunks.append(await response.content.readany())
+        if response.content.total_bytes > MAX_JSON_BYTES:
+            raise _too_large(MAX_JSON_BYTES)
+    return b"".join(chunks)
+
+
 async def _read(response: aiohttp.ClientResponse, reader: ReplyReader) -> None:
-    content = response.content
-    streamed = response.status == 200 and "event-stream" in response.headers.get("Content-Type", "")
-    events = _Events(reader) if streamed else None
-    chunks: list[bytes] = []
-    take = events.feed if events else chunks.append
+    content, content_type = response.content, response.headers.get("Content-Type", "")
     try:
-        while not (content.at_eof() or (events and events.done)):
-            take(await content.readany())
-            if content.total_bytes > MAX_RESPONSE_BYTES:
-                raise Fault("address", f"a response of over {MAX_RESPONSE_BYTES >> 20} MB")
-        if events:
+        if response.status == 200 and ("event-stream" in content_type or "ndjson" in content_type):
+            events = _Events(reader, bare_lines="ndjson" in content_type)
+            while not (content.at_eof() or events.done):
+                events.feed(await content.readany())
+                if content.total_bytes > MAX_STREAM_BYTES:
+                    raise _too_large(MAX_STREAM_BYTES)
             events.close()
-        elif response.status != 200 or b"".join(chunks[:1]).lstrip().startswith(b"<"):
-            raise from_response(response.status, response.headers, b"".join(chunks))
-        else:
-            reader.whole(loads(b"".join(chunks)))
-    except (json.JSONDecodeError, UnicodeError):
+            return
+        body = await _whole_body(response)
+        if response.status != 200 or body[:1000].lstrip().startswith(b"<"):
+            raise from_response(response.status, response.headers, body)
+        reader.whole(_parse(body))
+    except json.JSONDecodeError:
         raise Fault("temporary", "the reply was cut off or was not JSON") from None
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError):
         raise Fault("address", "JSON of another shape") from None
@@ -155,32 +198,41 @@ async def _linger(response: aiohttp.ClientResponse) -> None:
 
 
 class _Events:
-    """Splits server-sent events out of chunks that may end at any byte."""
+    """Splits server-sent events, or lines of JSON, out of chunks that may end at any byte."""
 
-    def __init__(self, reader: ReplyReader) -> None:
+    def __init__(self, reader: ReplyReader, bare_lines: bool) -> None:
         self._reader = reader
+        self._bare_lines = bare_lines
         self._unfinished: list[bytes] = []
-        self._data: list[str] = []
+        self._data: list[bytes] = []
+        self._bytes_since_event = 0
         self.done = False
 
     def feed(self, chunk: bytes) -> None:
+        self._bytes_since_event += len(chunk)
+        if self._bytes_since_event > MAX_JSON_BYTES:
+            raise _too_large(MAX_JSON_BYTES)
         lines, newline, rest = chunk.rpartition(b"\n")
         if newline:
-            text = b"".join([*self._unfinished, lines]).decode("utf-8-sig", "replace")
+            text = b"".join([*self._unfinished, lines]).removeprefix(codecs.BOM_UTF8)
             self._unfinished.clear()
-            for line in text.split("\n"):
-                if line.startswith("data:"):
+            for line in text.split(b"\n"):
+                if self._bare_lines:
+                    self._dispatch(line)
+                elif line.startswith(b"data:"):
                     self._data.append(line[5:])
-                elif self._data and line in ("", "\r"):
-                    self._dispatch("\n".join(self._data).strip())
+                elif self._data and line in (b"", b"\r"):
+                    self._dispatch(b"\n".join(self._data))
                     self._data.clear()
         self._unfinished.append(rest)
 
-    def _dispatch(self, data: str) -> None:
-        if data == "[DONE]":
+    def _dispatch(self, data: bytes) -> None:
+        data = data.strip()
+        if data == b"[DONE]":
             self.done = True
         elif data and not self.done:
-            self._reader.event(loads(data))
+            self._bytes_since_event = 0
+            self._reader.event(_parse(data))
             self.done = self._reader.ended
 
     def close(self) -> None:

@@ -1,13 +1,13 @@
-"""What the three protocols share in reading a reply and in writing history."""
+"""What the protocols share in reading a reply and in writing history."""
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from sureloop.errors import UsageError
 from sureloop.messages import NO_USAGE, Message, Reply, ToolCall
 from sureloop.models.base import TextSink
 from sureloop.models.faults import Fault
@@ -16,7 +16,8 @@ from sureloop.text import dumps
 CUT_OFF = "Your reply hit the output limit, so none of it was used. Reply more briefly."
 UNFINISHED = "The provider ended your reply early ({}), so none of it was used. Try again."
 EMPTY = "(empty)"  # Providers refuse a message with nothing in it.
-_ODD = re.compile(r"[^a-zA-Z0-9_-]")
+MAX_STREAMED_CHARS = 2_000_000  # Of text, reasoning and arguments together.
+MAX_BLANK_CHARS = 10_000  # In a row. A model that is held to JSON can write whitespace for ever.
 
 
 class ReplyReader(ABC):
@@ -31,6 +32,8 @@ class ReplyReader(ABC):
         self.native: Any = None
         self.problem: str | None = None
         self.refusal = False
+        self.hour_cache_tokens = 0  # The cache writes that are kept for an hour, and cost more.
+        self._chars = self._blank_chars = 0
 
     @abstractmethod
     def whole(self, body: Any) -> None: ...
@@ -42,6 +45,18 @@ class ReplyReader(ABC):
         """Raise a Fault unless the reply is complete. `done` says that `[DONE]` arrived."""
         if not self.ended:
             raise Fault("temporary", "the stream ended before the reply did")
+
+    def measured(self, piece: Any) -> str:
+        """Count one piece of the reply towards the limits, and return it as text."""
+        text = string(piece)
+        self._chars += len(text)
+        if self._chars > MAX_STREAMED_CHARS:
+            raise Fault("too_large", f"over {MAX_STREAMED_CHARS:,} characters")
+        if text:
+            self._blank_chars = self._blank_chars + len(text) if text.isspace() else 0
+            if self._blank_chars > MAX_BLANK_CHARS:
+                raise Fault("too_large", f"over {MAX_BLANK_CHARS:,} blank characters in a row")
+        return text
 
     def add_text(self, text: str) -> None:
         self.text.append(string(text))
@@ -68,6 +83,16 @@ def count(fields: Any, name: str) -> int:
     return max(int(number), 0) if number else 0
 
 
+def reported_cost(usage: Any) -> float | None:
+    """What a gateway such as OpenRouter charged, with what it passed on to the user's own key."""
+    amounts = [usage.get("cost")]
+    if usage.get("is_byok"):
+        amounts.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+    if all(type(amount) in (int, float) and 0 <= amount < 1e9 for amount in amounts):
+        return float(sum(amounts))
+    return None
+
+
 def arguments_text(arguments: Any) -> str:
     """Arguments as JSON text. A NaN stays one, for validation to refuse."""
     if arguments is None or isinstance(arguments, str):
@@ -85,11 +110,6 @@ def is_object(text: str) -> bool:
         return isinstance(from_json(text, allow_inf_nan=False), dict)
     except (ValueError, TypeError):
         return False
-
-
-def past_name(call: ToolCall) -> str:
-    """A past call's tool. Providers refuse history with an odd name, even one that they made."""
-    return _ODD.sub("_", call.tool[:64]) or "unnamed"
 
 
 def weave(
@@ -116,6 +136,12 @@ def weave(
         yield {}, call
 
 
+def with_format(constraint: dict[str, Any], given: dict[str, Any] | None) -> dict[str, Any]:
+    """A setting with our `format` added, unless the user has given one or has removed it."""
+    fields = {"format": constraint} | (given or {})
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def items(values: list[Any] | dict[str, Any]) -> bytes:
     """JSON without its outer brackets, ready to be joined to more."""
     return dumps(values)[1:-1]
@@ -126,6 +152,7 @@ class Body(NamedTuple):
 
     opening: bytes  # Every field, up to the place of the first message.
     messages: list[bytes]
+    streamed: bool
 
     def size(self) -> int:
         return len(self.opening) + sum(map(len, self.messages)) + max(len(self.messages), 1) + 1
@@ -166,17 +193,30 @@ class CallIds:
 
 
 class Watched:
-    """A sink that knows whether it has anything to withdraw."""
+    """A sink that remembers what it has been given, so that it can withdraw or correct it."""
 
     def __init__(self, sink: TextSink) -> None:
         self._sink = sink
-        self.written = False
+        self._written: list[str] = []
 
     def write(self, text: str) -> None:
-        self.written = True
+        self._written.append(text)
         self._sink.write(text)
 
     def discard(self) -> None:
-        if self.written:
-            self.written = False
+        if self._written:
+            self._written.clear()
             self._sink.discard()
+
+    def replace(self, text: str) -> None:
+        """Leave the listener with exactly this text."""
+        if "".join(self._written) != text:
+            self.discard()
+            if text:
+                self.write(text)
+
+
+def require_context_tokens(tokens: int | None) -> int | None:
+    if tokens is not None and not (type(tokens) is int and tokens > 0):
+        raise UsageError("context_tokens is a whole number above 0, or None.")
+    return tokens

@@ -1,32 +1,46 @@
-"""A stand-in provider on loopback that speaks Chat Completions, Responses and Anthropic."""
+"""A stand-in provider on loopback that speaks each of the protocols that Sureloop does."""
 
 import contextlib
 import json
+import re
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from sureloop.models.hosted import Hosted
-from sureloop.models.planner import as_reply
-from sureloop.models.strings import PROTOCOLS
-from sureloop.testing.provider_wire import WIRES, Turn
+from sureloop.errors import UsageError
+from sureloop.lowlevel import PROTOCOLS, PROVIDERS, Hosted, as_reply
+from sureloop.models import Usage
+from sureloop.testing.provider_rules import refusal, tokens_in
+from sureloop.testing.provider_wire import USUAL_USAGE, WIRES, Turn
 from sureloop.text import dumps
 
 __all__ = ["Raw", "Received", "StandIn", "Turn", "error"]
 
-_PATHS = {"completions": "chat", "responses": "responses", "messages": "anthropic"}
+# By the last word of the path.
+_PATHS = {
+    "completions": "chat",
+    "responses": "responses",
+    **dict.fromkeys(["messages", "rawPredict", "streamRawPredict"], "anthropic"),
+    "chat": "ollama",
+}
+_TOO_LONG = {
+    "anthropic": "prompt is too long: {} tokens > {} maximum",
+    "ollama": "the input length exceeds the context length",
+    "chat": "Your messages resulted in {} tokens. This model's maximum context length is {}.",
+    "responses": "Your input exceeds the context window of this model.",
+}
 
 
 @dataclass(frozen=True)
 class Raw:
     """An HTTP response exactly as given. A list of bytes is sent chunk by chunk."""
 
-    body: str | bytes | Sequence[bytes]
+    body: str | bytes | Iterable[bytes]
     status: int = 200
     content_type: str = "application/json"
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -45,7 +59,7 @@ def error(status: int, message: str = "", code: str = "", retry_after: float | N
 class Received:
     """A request that the stand-in got."""
 
-    protocol: str  # "chat", "responses" or "anthropic".
+    protocol: str  # "chat", "responses", "anthropic" or "ollama".
     path: str
     headers: dict[str, str]  # With names in lower case.
     body: dict[str, Any]
@@ -56,24 +70,43 @@ class StandIn:
 
     A reply is text, `call(...)`, a list of calls, a Pydantic model, a `Turn`, an `error(...)`, a
     `Raw` response, or a function from the `Received` request to one of those. `then` answers
-    every request after the last. Like a real provider, it refuses a wrong `key`, and history
-    in which a call lacks its result.
+    every request after the last. Like a real provider, it refuses a wrong `key`, history in
+    which a call lacks its result, and the schemas that `provider` refuses. With `context_tokens`
+    it also refuses a longer request, and reports the size of each one as its usage.
     """
 
-    def __init__(self, *replies: Any, then: Any = None, key: str | None = None) -> None:
+    def __init__(
+        self,
+        *replies: Any,
+        then: Any = None,
+        key: str | None = None,
+        provider: str | None = None,
+        context_tokens: int | None = None,
+    ) -> None:
+        if provider not in (None, *PROVIDERS):
+            raise UsageError(f"Unknown provider {provider!r}. Use one of {', '.join(PROVIDERS)}.")
+        if context_tokens is not None and not (type(context_tokens) is int and context_tokens > 0):
+            raise UsageError("context_tokens is a whole number above 0, or None.")
         self.replies = deque(replies)  # Those not yet played. More may be added.
         self.requests: list[Received] = []
+        self.refused: list[Received] = []  # The requests that broke a rule or were too long.
+        self._provider, self._context_tokens = provider, context_tokens
         self._then = error(400, "The stand-in has no reply left.") if then is None else then
         self._key = key
         self._lock = threading.Lock()
-        self._server = _Server(self._respond)
+        self._server = _Server(self._respond, self._describe)
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def model(self, protocol: str = "chat", name: str = "stand-in", **options: Any) -> Hosted:
-        """A model that asks this server in "chat", "responses" or "anthropic"."""
-        options = {"base_url": self.url, "api_key": self._key} | options
-        return PROTOCOLS[protocol](name, **options)
+        """A model that asks this server in "chat", "responses", "anthropic" or "ollama"."""
+        if protocol not in list(PROTOCOLS):
+            raise UsageError(f"Unknown protocol {protocol!r}. Use one of {', '.join(PROTOCOLS)}.")
+        own: dict[str, Any] = {"base_url": self.url, "api_key": self._key}
+        own |= {"context_tokens": self._context_tokens}
+        if self._provider:
+            own["provider"] = self._provider
+        return PROTOCOLS[protocol](name, **own | options)
 
     def close(self) -> None:
         """Stop serving and drop every connection, as a provider that is down would."""
@@ -85,7 +118,24 @@ class StandIn:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _describe(self, path: str) -> Raw:
+        """What Ollama says of itself and of a model. Any other provider has no such path."""
+        if self._provider != "ollama" or not path.endswith(("/api/version", "/api/show")):
+            return error(404, "No such path.")
+        window = {"parameters": f"num_ctx {self._context_tokens}"} if self._context_tokens else {}
+        return Raw(dumps({"version": "0", "capabilities": ["tools", "vision"], **window}))
+
+    def _refusal(self, request: Received, tokens: int) -> Raw | None:
+        if problem := refusal(request.body, request.protocol, self._provider):
+            return error(400, problem, "invalid_request_error")
+        if self._context_tokens and tokens > self._context_tokens:
+            message = _TOO_LONG[request.protocol].format(tokens, self._context_tokens)
+            openai = request.protocol in ("chat", "responses")
+            return error(400, message, "context_length_exceeded" if openai else "")
+        return None
+
     def _respond(self, request: Received) -> Raw:
+        tokens = tokens_in(request.body) if self._context_tokens else 0
         with self._lock:
             self.requests.append(request)
             number = len(self.requests)
@@ -94,8 +144,9 @@ class StandIn:
                 return error(401, f"Incorrect API key provided: {sent}", "invalid_api_key")
             if not request.protocol:
                 return error(404, "No such path.")
-            if fault := _history_fault(request.body):
-                return error(400, fault, "invalid_request_error")
+            if refused := self._refusal(request, tokens):
+                self.refused.append(request)
+                return refused
             reply = self.replies.popleft() if self.replies else self._then
         if callable(reply):
             reply = reply(request)
@@ -106,53 +157,24 @@ class StandIn:
             reply = Turn(
                 plain.text, plain.calls, cut_off=bool(plain.problem), refusal=plain.refusal
             )
+        if tokens and reply.usage is USUAL_USAGE:
+            written = [reply.text, reply.reasoning, *(c.tool + c.arguments for c in reply.calls)]
+            reply = replace(reply, usage=Usage(tokens, sum(map(len, written)) // 4 + 1))
         whole, events = WIRES[request.protocol](reply, number)
         if not request.body.get("stream"):
             body = dumps(whole)
             sent_part = body[: len(body) // 2] if reply.broken else body
             return Raw(sent_part, delay=reply.delay, broken=reply.broken)
-        return Raw(events, content_type="text/event-stream", delay=reply.delay, broken=reply.broken)
-
-
-def _history_fault(body: dict[str, Any]) -> str | None:
-    """Why a provider would refuse a request's history, in any of the three protocols."""
-    used: set[str] = set()
-    unanswered: set[str] = set()
-    for message in body.get("messages") or body.get("input") or ():
-        if not isinstance(message, dict):
-            continue
-        blocks = message["content"] if isinstance(message.get("content"), list) else []
-        parts = [message, *blocks, *(message.get("tool_calls") or ())]
-        results = [
-            part.get("tool_call_id") or part.get("tool_use_id") or part.get("call_id")
-            for part in parts
-            if part.get("role") == "tool"
-            or part.get("type") in ("tool_result", "function_call_output")
-        ]
-        for result in results:
-            if result not in unanswered:
-                return f"The result for {result!r} follows no open call."
-            unanswered.remove(result)
-        if unanswered and "messages" in body and message.get("role") != "tool":
-            break
-        if unanswered and message.get("role") == "user":
-            break
-        for part in parts:
-            if part.get("type") in ("function", "function_call", "tool_use"):
-                call_id = part.get("call_id") or part.get("id")
-                if not call_id or call_id in used:
-                    return f"The call id {call_id!r} is empty or repeated."
-                used.add(call_id)
-                unanswered.add(call_id)
-    return f"The call {min(unanswered)!r} has no result." if unanswered else None
+        framing = "application/x-ndjson" if request.protocol == "ollama" else "text/event-stream"
+        return Raw(events, content_type=framing, delay=reply.delay, broken=reply.broken)
 
 
 class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, respond: Callable[[Received], Raw]) -> None:
+    def __init__(self, respond: Callable[[Received], Raw], describe: Callable[[str], Raw]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.respond = respond
+        self.respond, self.describe = respond, describe
         self.closed = threading.Event()
         self.connections: set[socket.socket] = set()
 
@@ -182,11 +204,19 @@ class _Handler(BaseHTTPRequestHandler):
         finally:
             self.server.connections.discard(self.connection)
 
+    def do_GET(self) -> None:
+        self._send(self.server.describe(self.path))
+
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        protocol = _PATHS.get(urlsplit(self.path).path.rpartition("/")[2], "")
+        if self.path.endswith("/api/show"):
+            self._send(self.server.describe(self.path))
+            return
+        protocol = _PATHS.get(re.split("[/:]", urlsplit(self.path).path)[-1], "")
         headers = {name.lower(): value for name, value in self.headers.items()}
-        raw = self.server.respond(Received(protocol, self.path, headers, body))
+        self._send(self.server.respond(Received(protocol, self.path, headers, body)))
+
+    def _send(self, raw: Raw) -> None:
         self.send_response(raw.status)
         framing = {"Content-Type": raw.content_type, "Transfer-Encoding": "chunked"}
         for name, value in {**framing, **raw.headers}.items():

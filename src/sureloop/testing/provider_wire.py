@@ -1,5 +1,6 @@
 """One model turn as each protocol writes it, whole and as events, for the stand-in provider."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Callable, Sequence
@@ -9,10 +10,11 @@ from typing import Any
 from pydantic_core import from_json
 
 from sureloop.models import ToolCall, Usage
-from sureloop.models.wire import past_arguments
 from sureloop.text import dumps
 
 Json = dict[str, Any]
+
+USUAL_USAGE = Usage(input_tokens=10, output_tokens=5)
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Turn:
     text: str = ""  # Streamed word by word.
     calls: Sequence[ToolCall] = ()
     reasoning: str = ""  # Sent with `signature`.
-    usage: Usage = Usage(input_tokens=10, output_tokens=5)  # noqa: RUF009
+    usage: Usage = USUAL_USAGE
     cut_off: bool = False  # The reply hit the output limit.
     refusal: bool = False
     broken: bool = False  # The connection drops before the reply ends.
@@ -43,6 +45,14 @@ def _halves(text: str) -> tuple[str, str]:
 
 def _calls(turn: Turn, number: int) -> list[tuple[str, ToolCall]]:
     return [(c.provider_id or f"call_{number}_{n}", c) for n, c in enumerate(turn.calls)]
+
+
+def _arguments(call: ToolCall) -> Json:
+    """For the protocols that carry arguments as an object, and so cannot carry broken ones."""
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(value := from_json(call.arguments, allow_inf_nan=False), dict):
+            return value
+    return {}
 
 
 def _stream(turn: Turn, events: list[Json], ending: list[Json]) -> list[bytes]:
@@ -159,7 +169,7 @@ def _anthropic(turn: Turn, number: int) -> tuple[Json, list[bytes]]:
     for call_id, call in _calls(turn, number):
         deltas = [{"type": "input_json_delta", "partial_json": h} for h in _halves(call.arguments)]
         block = {"type": "tool_use", "id": call_id, "name": call.tool}
-        add(block | {"input": from_json(past_arguments(call))}, {"input": {}}, deltas)
+        add(block | {"input": _arguments(call)}, {"input": {}}, deltas)
     usual = "tool_use" if turn.calls else "end_turn"
     stop = {"stop_reason": "refusal" if turn.refusal else "max_tokens" if turn.cut_off else usual}
     used = turn.usage
@@ -183,8 +193,31 @@ def _anthropic(turn: Turn, number: int) -> tuple[Json, list[bytes]]:
     )
 
 
+def _ollama(turn: Turn, number: int) -> tuple[Json, list[bytes]]:
+    calls = [
+        {"id": call_id, "function": {"name": call.tool, "arguments": _arguments(call)}}
+        for call_id, call in _calls(turn, number)
+    ]
+    ending = {
+        "done": True,
+        "done_reason": "length" if turn.cut_off else "stop",
+        "prompt_eval_count": turn.usage.input_tokens,
+        "eval_count": turn.usage.output_tokens,
+    }
+
+    def line(**message: Any) -> Json:
+        return {"message": {"role": "assistant", "content": ""} | message, "done": False}
+
+    events = [line(thinking=turn.reasoning), *(line(content=p) for p in _pieces(turn.text))]
+    events += [line(tool_calls=[call]) for call in calls]
+    events += [] if turn.broken else [line() | ending]
+    whole = line(content=turn.text, thinking=turn.reasoning, tool_calls=calls) | ending
+    return whole, [dumps(event) + b"\n" for event in events]
+
+
 WIRES: dict[str, Callable[[Turn, int], tuple[Json, list[bytes]]]] = {
     "chat": _chat,
     "responses": _responses,
     "anthropic": _anthropic,
+    "ollama": _ollama,
 }

@@ -1,0 +1,52 @@
+"""JSON that is written back with every digit that it was read with.
+
+A call's arguments are validated from their text, so changing their wrapping must not round a
+number or merge two fields of one name.
+"""
+
+import json
+from typing import Any
+
+NOT_JSON: Any = object()
+
+
+class _Number:
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("A field that is given twice has two readings.")
+    return fields
+
+
+_DECODER = json.JSONDecoder(
+    parse_float=_Number, parse_int=_Number, parse_constant=_Number, object_pairs_hook=_unique
+)
+
+
+def read(text: str) -> Any:
+    """The value that the whole text holds, or else NOT_JSON."""
+    value, rest = read_start(text.strip())
+    return NOT_JSON if rest else value
+
+
+def read_start(text: str) -> tuple[Any, str]:
+    """The value that the text starts with, and the rest of the text."""
+    try:
+        value, end = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError):
+        return NOT_JSON, text
+    return value, text[end:]
+
+
+def write(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{write(k)}:{write(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(write, value)) + "]"
+    if isinstance(value, _Number):
+        return value.text
+    # Half of a surrogate pair stays escaped, for validation to refuse.
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
