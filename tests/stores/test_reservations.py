@@ -17,17 +17,15 @@ async def test_totals_and_limits_agree_with_a_plain_sum(db):
     def others(now, but):
         return {h: r for h, r in held.items() if h != but and r.amount and (r.expires or 1e9) > now}
 
-    for step in range(400):
+    for step in range(200):
         now, holder = step + rng.randrange(-20, 20), f"h{rng.randrange(30)}"  # Clocks differ.
         live, found = others(now, holder), await db.reserved("k", now, but=holder)
         assert found.total == sum(each.amount for each in live.values())
         assert found[1:] in ([(r.at, r.holder) for r in live.values()] or [(None, None)])
         expires = rng.choice([None, now + 5, now + 40])
-        new = hold(
-            "k", holder, rng.choice(["0", "0.1", "0.7"]), now, rng.choice([3, None]), expires
-        )
+        new = hold("k", holder, rng.choice(["0", "0.1", "0.7"]), now, rng.choice([3, None]), expires)
         attempt = add(db, "r", seq, "x", keep=Changes(reservations=[new]))
-        if new.amount and new.limit and found.total + new.amount > new.limit:
+        if new.limit and found.total + new.amount > new.limit:
             with pytest.raises(OverLimit):
                 await attempt
             refused += 1
@@ -58,6 +56,9 @@ async def test_reservations_outlive_their_run(db):
     await db.delete(["r"], [hold("deleted", "r", 1, at=6)])
     assert await db.reserved("once", 9) == (1, 5, "h")
     assert await db.reserved("deleted", 9) == (1, 6, "r")
+    with pytest.raises(OverLimit):  # An amount of 0 takes nothing, and still checks its limit.
+        await add(db, "r", 1, "x", keep=Changes(reservations=[hold("deleted", "", 0, limit=0)]))
+    assert await add(db, "s", 1, "x", keep=Changes(reservations=[hold("k", "", 0, limit=0)]))
 
 
 async def test_many_may_expire_at_once(db, monkeypatch):

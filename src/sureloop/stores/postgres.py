@@ -229,7 +229,8 @@ class _Session:
         commits = [commit for commit, _ in requests]
         # All processes lock runs in one order. New runs are numbered in the order of asking.
         order = sorted(range(len(commits)), key=lambda i: commits[i].run_id * (commits[i].seq > 1))
-        keys = [each.key for commit in commits for each in commit.reservations]
+        reservations = [each for commit in commits for each in commit.reservations]
+        keys = [each.key for each in reservations if each.amount or each.limit is None]
         sql = "SELECT sureloop.commit_all($1, $2)"
         reply = await self.pool.fetch(sql, [requests[i][1] for i in order], keys)
         answers = [answer for _, answer in sorted(zip(order, reply.rows[0][0], strict=True))]

@@ -61,7 +61,8 @@ _PLPGSQL = "LANGUAGE plpgsql SET enable_seqscan = off SET jit = off"
 _RESERVATIONS = f"""
 -- `totals` has the sum of what was held of each key at one time. The sum at another time differs
 -- only by the reservations that expire between the two, so the others are never read.
-CREATE FUNCTION sureloop.total(t sureloop.totals, now float8) RETURNS numeric STABLE {_PLPGSQL} AS $$
+CREATE FUNCTION sureloop.total(t sureloop.totals, now float8) RETURNS numeric STABLE
+{_PLPGSQL} AS $$
 BEGIN
     RETURN t.total + CASE WHEN now > t.at THEN -1 ELSE 1 END * (
         SELECT coalesce(sum(amount), 0) FROM sureloop.reservations WHERE key = t.key
@@ -85,13 +86,14 @@ BEGIN
         key text, holder text, amount numeric, at float8, "limit" numeric, expires float8,
         version integer)
     LOOP
+        SELECT * INTO t FROM sureloop.totals WHERE key = r.key FOR UPDATE;
         SELECT * INTO old FROM sureloop.reservations WHERE key = r.key AND holder = r.holder;
-        CONTINUE WHEN r.version <= old.version OR (NOT FOUND AND r.amount = 0 AND r.version IS NULL);
-        SELECT * INTO t FROM sureloop.totals WHERE key = r.key;
+        CONTINUE WHEN r.version <= old.version;
         now := CASE WHEN r."limit" IS NULL THEN greatest(t.at, r.at) ELSE r.at END;
         held := sureloop.total(t, now) - CASE WHEN old.expires > now THEN old.amount ELSE 0 END
             + CASE WHEN r.expires <= now THEN 0 ELSE r.amount END;
-        IF r.amount <> 0 AND held > r."limit" THEN RAISE check_violation; END IF;
+        IF held > r."limit" THEN RAISE check_violation; END IF;
+        CONTINUE WHEN r.amount = 0 AND coalesce(old.version, r.version) IS NULL;  -- None to free.
         UPDATE sureloop.totals SET total = held, at = now WHERE key = r.key;
         INSERT INTO sureloop.reservations VALUES (
             r.key, r.holder, r.amount, r.at, coalesce(r.expires, 'Infinity'),
@@ -155,7 +157,8 @@ BEGIN
         END IF;
         INSERT INTO sureloop.summaries VALUES (
             DEFAULT, s.id, s.seq, s.agent, s.user_id, s.conversation, s.parent, s.created,
-            s.sandbox, DEFAULT, NULL, NULL, DEFAULT, s.status, s.waiting, s.due, s.notify, s.summary)
+            s.sandbox, DEFAULT, NULL, NULL, DEFAULT, s.status, s.waiting, s.due, s.notify,
+            s.summary)
         ON CONFLICT DO NOTHING RETURNING n INTO number;
         IF NOT FOUND THEN RETURN 'conflict'; END IF;
     ELSIF s.summary IS NULL THEN
@@ -262,7 +265,8 @@ FOR privilege IN
     FROM pg_class, aclexplode(relacl) WHERE oid = 'sureloop.runs'::regclass
 LOOP
     EXECUTE format(
-        'GRANT %s ON ALL TABLES IN SCHEMA sureloop TO %s', privilege.privilege_type, privilege.role);
+        'GRANT %s ON ALL TABLES IN SCHEMA sureloop TO %s',
+        privilege.privilege_type, privilege.role);
 END LOOP;
 {sql.UPGRADE.format(seq=", seq")}
 PERFORM setval(pg_get_serial_sequence('sureloop.summaries', 'n'), max(n)) FROM sureloop.summaries;
@@ -301,7 +305,8 @@ SESSION = "SET enable_seqscan = off; SET jit = off"
 
 RESERVED = """
 SELECT sureloop.total(t, $2) - coalesce((
-        SELECT amount FROM sureloop.reservations WHERE key = $1 AND holder = $3 AND expires > $2), 0),
+        SELECT amount FROM sureloop.reservations
+        WHERE key = $1 AND holder = $3 AND expires > $2), 0),
     other.at, other.holder
 FROM sureloop.totals AS t, (
     SELECT at, holder FROM sureloop.reservations

@@ -22,7 +22,7 @@ from sureloop.stores.base import (
 )
 from sureloop.stores.rows import SUMMARY_COLUMNS, Commit, Entry, RunRow, summary_of
 from sureloop.stores.words import labels, phrases_of
-from sureloop.text import is_id
+from sureloop.text import is_id, loads
 
 MANY = 2**61  # A limit and an offset of this size still fit SQL's integers together.
 _DECODED_AT_ONCE = 200
@@ -286,11 +286,13 @@ class SQLStore(Store):
     async def index(self, calls: dict[str, Sequence[CallRow]]) -> None:
         entries = {}
         for run_id, rows in calls.items():
-            sql = f"SELECT {SUMMARY_COLUMNS} FROM sureloop.summaries WHERE id = $1"
-            for run in map(summary_of, await self.select(sql, run_id)):
+            sql = "SELECT sandbox FROM sureloop.summaries WHERE id = $1"
+            for (sandbox,) in await self.select(sql, run_id):
                 # Only the store knows which runs of format 1 were trials.
-                found = [Entry.of(row)._replace(sandbox=run.sandbox) for row in reversed(rows)]
-                entries[run_id] = [*found, Entry.of_text(run_id, 1, run.text)]
+                found = [Entry.of(row)._replace(sandbox=sandbox) for row in reversed(rows)]
+                # In format 1, the request is the "text" of the first event.
+                requests = [loads(row).get("text") for row in await self.read(run_id, 0, 1)]
+                entries[run_id] = found + [Entry.of_text(run_id, 1, text) for text in requests]
         await self._index(entries)
         self.has_unindexed = bool((await self.select(HAS_UNINDEXED))[0][0])
 

@@ -214,14 +214,15 @@ def reserve(db: Connection, new: Reservation, copied_version: int | None = None)
     if new.limit is None:  # Then any time will do, and going back would mean reading more.
         (now,) = db.execute(_LATER_TIME, (new.key, now)).fetchone()
     held, version = _held(db, new.key, new.holder, now)
-    nothing_to_free = not (new.amount or version or copied_version)
-    if nothing_to_free or (copied_version and copied_version <= version):
+    if copied_version and copied_version <= version:
         return
     expires = math.inf if new.expires is None else new.expires
     total = _EXACT.subtract(_total(db, new.key, now), held)
     total = _EXACT.add(total, new.amount if expires > now else 0)
-    if new.amount and new.limit is not None and total > new.limit:
+    if new.limit is not None and total > new.limit:
         raise OverLimit
+    if not (new.amount or version or copied_version):  # There is nothing to free.
+        return
     row = (str(new.amount or 0), new.at, expires, copied_version or version + 1)
     db.execute("REPLACE INTO reservations VALUES (?, ?, ?, ?, ?, ?)", (new.key, new.holder, *row))
     db.execute("REPLACE INTO totals VALUES (?, ?, ?)", (new.key, str(total), now))
