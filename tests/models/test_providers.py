@@ -400,3 +400,10 @@ def test_a_clouds_address_follows_its_region(monkeypatch, name, variable, place,
     monkeypatch.setenv(variable, "elsewhere.invalid/")
     with pytest.raises(ModelError, match=variable):
         row.base_url("m")
+
+
+def test_the_manual_names_everything_public():
+    import sureloop.models
+
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    assert [name for name in sureloop.models.__all__ if f"`{name}" not in manual] == []

@@ -160,11 +160,6 @@ class Hosted(RequestWriter):
 
     # Asking.
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether `reply` awaits no code of the user's, and so surely heeds a cancellation."""
-        return getattr(self.reply, "__func__", None) is Hosted.reply and not callable(self._api_key)
-
     async def reply(self, request: Request) -> Reply:
         """Ask for the next reply, and again after a failure that may pass."""
         sink = Watched(request.stream) if request.stream else None
