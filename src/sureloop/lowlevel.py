@@ -18,25 +18,16 @@ from sureloop.journal.report import describe_write, keywords, report_lines
 from sureloop.journal.state import State
 from sureloop.journal.storage import backup, find_calls, index_old_runs
 from sureloop.limits import MAX_FILE_BYTES, MAX_ID_CHARS, MAX_TEXT_CHARS
+from sureloop.models.hosted import Hosted
+from sureloop.models.planner import as_reply
+from sureloop.models.providers import PROVIDERS
+from sureloop.models.strings import PROTOCOLS
 from sureloop.runtime.driver import Driver
 from sureloop.runtime.driving import cancel_means_stop
 from sureloop.runtime.exchanges import load_files
 from sureloop.runtime.history import History, messages_of
 from sureloop.runtime.replies import configuration_now, judgement
 from sureloop.stores import CallQuery, Changes, Claim, Query, Store, StoreSpec, Summary, open_store
-from sureloop.conversations import other_runs
-from sureloop.journal import Journal, read_run
-from sureloop.limits import MAX_ID_CHARS, MAX_TEXT_CHARS
-from sureloop.models.hosted import Hosted
-from sureloop.models.planner import as_reply
-from sureloop.models.providers import PROVIDERS
-from sureloop.models.strings import PROTOCOLS
-from sureloop.observers import Observer
-from sureloop.recovery import resume_all
-from sureloop.report import keywords, report_lines
-from sureloop.rows import decode, from_dict
-from sureloop.state import State
-from sureloop.stores import Claim, Query, Store, StoreSpec, Summary, open_store
 from sureloop.stores.copy import copy
 from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
 from sureloop.tools import Toolset
@@ -49,10 +40,10 @@ __all__ = [
     "MAX_ID_CHARS",
     "MAX_TEXT_CHARS",
     "MEMORY",
-    "Attachment",
-    "CallQuery",
     "PROTOCOLS",
     "PROVIDERS",
+    "Attachment",
+    "CallQuery",
     "CallState",
     "Changes",
     "Claim",
