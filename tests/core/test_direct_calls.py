@@ -1,0 +1,77 @@
+"""`Agent.call`: the gate with no model."""
+
+from datetime import date
+from decimal import Decimal
+
+import pytest
+from core.kit import Shop, assert_valid, outcomes
+
+from sureloop import Agent, MissingCode, UsageError, tool
+
+
+async def test_a_call_waits_is_decided_and_runs_once(store):
+    shop = Shop(store)
+    agent = Agent("payments", tools=shop.tools, store=store)
+    run = await agent.call("refund", {"order": "A", "cents": 9}, run_id="r", user="ann")
+    assert (run.reason, run.pending[0].args) == ("approval", {"order": "A", "cents": 9})
+    run = await agent.approve("r", run.pending[0].id, by="bob")
+    assert (run.status, run.result(), run.steps) == ("done", "refunded", 0)
+    assert await agent.call("refund", {"cents": 9, "order": "A"}, run_id="r", user="ann") == run
+    assert (shop.ledger, await agent.runs()) == ([("A", 9)], [run])
+    assert 'Done: refund(order="A", cents=9)' in run.report()
+    for name, args in (("refund", {"order": "A", "cents": 10}), ("look", {"order": "A"})):
+        with pytest.raises(UsageError, match="exists with another"):
+            await agent.call(name, args, run_id="r", user="ann")
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "outcome"),
+    [
+        ("nope", {}, "unknown_tool"),
+        ("look", {"order": 1}, "invalid"),
+        ("look", {"order": "missing"}, "not_found"),
+    ],
+)
+def test_a_call_that_fails_is_done_and_has_no_result(name, args, outcome):
+    run = Agent("a", tools=Shop().tools).call_sync(name, args)
+    assert (run.status, run.output, outcomes(run)) == ("done", None, [outcome])
+    with pytest.raises(UsageError, match=outcome):
+        run.result()
+
+
+async def test_a_recorded_call_is_recovered_by_a_process_that_has_its_tool(store):
+    shop = Shop(store, approval=False)
+    agent = Agent("a", tools=shop.tools, store=store)
+    run = await agent.call("refund", {"order": "A"}, drive=False)
+    with pytest.raises(MissingCode):
+        await agent.using(tools=[]).resume(run.id)
+    assert [run.output for run in await agent.recover()] == ["refunded"]
+
+
+async def test_python_values_are_passed_as_their_json():
+    @tool(effect="read")
+    def due(day: date, amount: Decimal) -> str:
+        return f"{day.year} {amount}"
+
+    run = await Agent("a", tools=[due]).call(
+        "due", {"day": date(2027, 1, 2), "amount": Decimal("1.10")}
+    )
+    assert run.output == "2027 1.10"
+
+
+async def test_an_agent_without_a_model_starts_and_drives_no_run():
+    agent = Shop().agent()
+    with pytest.raises(UsageError, match="has no model"):
+        await agent.using(model=None).run("go")
+    run = await agent.run("go", drive=False)
+    with pytest.raises(MissingCode, match="no model"):
+        await agent.using(model=None).resume(run.id)
+
+
+async def test_a_call_is_part_of_its_conversation(store):
+    agent = Shop(store, approval=False).agent("Yes.")
+    first = await agent.call("refund", {"order": "A"}, conversation="c")
+    second = await agent.call("refund", {"order": "A"}, conversation="c")
+    assert second.pending[0].duplicate_of == first.calls[0].id
+    await agent.run("Was it refunded?", conversation="c")
+    assert_valid(agent.model.requests[0].messages)
