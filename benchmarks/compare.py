@@ -17,6 +17,7 @@ HERE = Path(__file__).resolve().parent
 PEERS_PYTHON = HERE.parent / ".venv-peers/bin/python"
 CONTENDERS = {
     "sureloop": "Sureloop",
+    "raw_aiohttp": "Raw aiohttp loop (the floor)",
     "bare_loop": "Bare OpenAI SDK loop",
     "agno": "Agno",
     "openai_agents": "OpenAI Agents SDK",
@@ -25,13 +26,18 @@ CONTENDERS = {
     "pydantic_ai_dbos": "Pydantic AI + DBOS",
     "langgraph_sqlite": "LangGraph + SQLite",
 }
+NO_APPROVALS = {"raw_aiohttp", "bare_loop"}
 JOBS = {
+    "writes": {"steps": 9, "runs": 30, "writes": True},
+    "long_writes": {"steps": 101, "result_bytes": 2000, "writes": True},
     "short": {"steps": 8, "runs": 60},
     "long": {"steps": 200, "result_bytes": 2000},
     "crowd": {"steps": 8, "at_once": 500, "delay": 200},
     "start": {"steps": 2, "warm": False},
 }
 COLUMNS = {
+    ("writes", "cpu_ms"): "8 approved writes, CPU ms a step",
+    ("long_writes", "cpu_ms"): "100 approved writes, CPU ms a step",
     ("short", "cpu_ms"): "8 steps, CPU ms a step",
     ("long", "cpu_ms"): "200 steps, CPU ms a step",
     ("long", "stored_mb"): "200 steps, MB stored",
@@ -65,7 +71,7 @@ def serving():
 
 
 def sample(name, url, job):
-    python = sys.executable if name == "sureloop" else PEERS_PYTHON
+    python = sys.executable if name in ("sureloop", "raw_aiohttp") else PEERS_PYTHON
     command = [python, HERE / "contenders.py", name, url, json.dumps(job)]
     with tempfile.TemporaryDirectory() as folder:
         began = time.time()
@@ -87,7 +93,7 @@ def table(medians):
     for name, figures in medians.items():
         row = [CONTENDERS[name]]
         for column in columns:
-            value, ours = figures[column], medians["sureloop"][column]
+            value, ours = figures.get(column, 0), medians["sureloop"][column]
             ratio = "" if name == "sureloop" else f" ({value / ours:.1f}x)"
             row.append(f"{value:.3g}{ratio}" if value else "")
         rows.append(row)
@@ -95,14 +101,15 @@ def table(medians):
 
 
 def chart(medians):
-    """CPU for each step of a short run, as bars."""
-    values = {CONTENDERS[name]: figures["short", "cpu_ms"] for name, figures in medians.items()}
+    """CPU for each step of a run of approved writes, as bars."""
+    column = "writes", "cpu_ms"
+    values = {CONTENDERS[name]: each[column] for name, each in medians.items() if column in each}
     height, scale = 50 + 28 * len(values), 400 / max(values.values())
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 660 {height}" width="660" '
         'font-family="sans-serif" font-size="14" fill="#1f2933">',
         f'<rect width="660" height="{height}" rx="8" fill="#fff"/>',
-        '<text x="16" y="26" font-weight="bold">CPU for each step of an 8-step run</text>',
+        '<text x="16" y="26" font-weight="bold">CPU for each step of a run with 8 approved writes</text>',
     ]
     for row, (name, value) in enumerate(sorted(values.items(), key=lambda item: item[1])):
         y, width = 42 + 28 * row, value * scale
@@ -120,7 +127,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--peers", nargs="*", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--chart", type=Path, help="write an SVG chart of the short job here")
+    parser.add_argument("--chart", type=Path, help="write an SVG chart of the writes job here")
     options = parser.parse_args()
     names = list(dict.fromkeys(["sureloop", *options.peers]))
     samples = {name: {} for name in names}
@@ -128,6 +135,8 @@ def main():
         for job in options.jobs:
             for _ in range(options.rounds):
                 for name in names:
+                    if JOBS[job].get("writes") and name in NO_APPROVALS:
+                        continue
                     figures = sample(name, url, JOBS[job])
                     shown = {column: figures[column[1]] for column in COLUMNS if column[0] == job}
                     for column, value in shown.items():

@@ -191,7 +191,7 @@ async def test_independent_calls_neither_hold_nor_skip_one_another(store):
         sent.append(to)
 
     shop = Shop(store)
-    mails = [call("mail", to=to) for to in ("a", 1, "b", "c")]
+    mails = [call("mail", to=to) for to in "abc"]
     agent = shop.agent([A, *mails, B], "end", tools=[mail, *shop.tools])
     run = await agent.run("go")
     refund, a, b, c, last = run.pending
@@ -203,7 +203,9 @@ async def test_independent_calls_neither_hold_nor_skip_one_another(store):
     await agent.reject(run.id, a.id, by="bob")
     assert sent == ["c"]
     run = await agent.approve(run.id, b.id, by="bob")
-    assert outcomes(run) == ["ok", "rejected", "invalid", "ok", "ok", "skipped"]
+    assert outcomes(run) == ["ok", "rejected", "ok", "ok", "skipped"]
+    agent = shop.agent([call("mail", to=1), call("mail", to="d")], tools=[mail])
+    assert outcomes(await agent.run("go")) == ["invalid", None]
 
 
 @tool(effect="read", untrusted=True)

@@ -29,7 +29,6 @@ class Driver:
     ) -> None:
         self.agent, self.gate, self.parent, self.drive_child = agent, gate, parent, drive_child
         self.journal, self.state = gate.journal, gate.state
-        self.children: dict[str, Driver] = {}  # Those that are being driven now, by their call.
         self.history = History(self.journal)
         gate.find_sources = Sources(self.history).find
         listeners = [o for o in self.journal.observers if o.wants_text and parent is None]
@@ -48,13 +47,7 @@ class Driver:
     @property
     def usage(self) -> Usage:
         """What the run has spent, with the children that are at work this moment."""
-        usage = self.state.own_usage
-        for call in self.state.delegations:
-            if child := self.children.get(call.id):
-                usage += child.usage
-            elif call.delegated:
-                usage += call.delegated.usage
-        return usage
+        return _usage_now(self.journal)
 
     def spent(self) -> str | None:
         """The limit on spending that this run, or one above it, has reached."""
@@ -64,3 +57,14 @@ class Driver:
         if cost_usd is not None and (self.usage.cost_usd or 0) >= cost_usd:
             return "cost_usd"
         return self.parent.spent() if self.parent else None
+
+
+def _usage_now(journal: Journal) -> Usage:
+    usage = journal.state.own_usage
+    for call in journal.state.delegations:
+        child, noted = journal.children.get(call.child or ""), call.delegated
+        if child and len(child.state.events) > (noted.child_seq if noted else 0):
+            usage += _usage_now(child)
+        elif noted:
+            usage += noted.usage
+    return usage

@@ -229,8 +229,6 @@ async def _drive_once(
 
 async def _run(driver: Driver, order: Order, created: bool) -> None:
     journal, state, gate = driver.journal, driver.state, driver.gate
-    siblings = driver.parent.children if driver.parent else {}
-    siblings[state.started.parent_call or ""] = driver
     try:
         failure = None
         with suppress(Interrupted):
@@ -252,8 +250,6 @@ async def _run(driver: Driver, order: Order, created: bool) -> None:
         with suppress(Exception):  # What is staged may hold a reply that was paid for.
             await journal.append()
         raise
-    finally:
-        siblings.pop(state.started.parent_call or "")
 
 
 async def create(agent: Parts[Any], journal: Journal, new: New) -> bool:
