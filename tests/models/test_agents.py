@@ -11,7 +11,7 @@ from models.oracle import PARAMS, fits
 from models.support import PROTOCOLS
 from pydantic import BaseModel
 
-from sureloop import Agent, Limits, UsageError, tool
+from sureloop import Agent, File, Limits, UsageError, tool
 from sureloop.events import Shortened, TextDelta, TextDiscarded
 from sureloop.models import Fallback, ToolCall, Usage, call
 from sureloop.testing.provider import Raw, StandIn, Turn, error
@@ -213,3 +213,22 @@ async def test_a_limit_that_no_reply_counts_towards_fails_the_run():
         run = await agent.run("go", limits=Limits(tokens=100))
         assert (run.reason, "reported no usage" in run.detail) == ("model_error", True)
         assert (await agent.resume(run.id, limits=Limits(tokens=None))).output == "Hi"
+
+
+@each_protocol
+async def test_a_repaired_call_is_recorded_as_read_and_a_call_in_text_is_not_run(protocol):
+    as_text = '<tool_call>{"name": "weather", "arguments": {"city": "Rome"}}</tool_call>'
+    wrapped = ToolCall("functions.weather", '{"arguments": {"city": "Oslo"}}')
+    with StandIn(wrapped, as_text, "Hm.</think>Sunny.") as provider:
+        text, _, run = await shown(agent_on(provider.model(protocol)))
+    assert (run.output, text) == ("Sunny.", "Sunny.")
+    assert [(c.tool, c.args, c.outcome) for c in run.calls] == [("weather", {"city": "Oslo"}, "ok")]
+
+
+@each_protocol
+async def test_a_runs_file_is_sent_at_every_step(protocol):
+    with StandIn(OSLO, "Sunny.") as provider:
+        scan = File(b"scan", "image/png")
+        run = await agent_on(provider.model(protocol)).run("Weather here?", files=[scan])
+    assert run.output == "Sunny."
+    assert [json.dumps(got.body).count("c2Nhbg==") for got in provider.requests] == [1, 1]
