@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sureloop import UsageError
+from sureloop import Approval, UsageError
 from sureloop.mcp import from_file
 from sureloop.models import call
 from sureloop.testing.provider import StandIn
@@ -63,6 +63,22 @@ async def test_an_editors_file_may_have_comments_and_trailing_commas(awkward, wr
     assert awkward.notes("starts")[0]["argv"] == ["http://a/*b*/,]"]
 
 
+async def test_approval_options_for_a_server_and_for_one_tool(awkward):
+    awkward.offer("look", "send", "pay")
+    command, *args = awkward.command
+    entry = {"command": command, "args": args, "reads": ["look"], "untrusted": True}
+    entry["approval"] = {"quorum": 2}
+    entry["toolOptions"] = {"pay": {"approval": {"editable": ["cents"]}, "untrusted": False}}
+    (file := awkward.folder / "mcp.json").write_text(one(entry))
+    (server,) = from_file(file)
+    with server:
+        assert [(t.approval, t.untrusted) for t in await server.list_tools()] == [
+            (None, True),
+            (Approval(quorum=2), True),
+            (Approval(quorum=2, editable=["cents"]), False),
+        ]
+
+
 def test_the_command_line_makes_an_agent_of_a_file_and_approves_from_elsewhere(awkward):
     command, *args = awkward.command
     file = awkward.folder / "mcp.json"
@@ -99,6 +115,10 @@ def one(entry):
         ('{"mcpServers": {"s": {}, "s": {}}}', "'s' is given twice"),
         pytest.param("[" * 100_000, "cannot be read", id="deep"),
         pytest.param(" " * 10_000_001, "over 10,000,000 bytes", id="large"),
+        (one({"command": "x", "approval": {"qourum": 2}}), 'approval.qourum: .*"quorum": 2'),
+        (one({"command": "x", "approval": False}), 'approval: .*"quorum": 2'),
+        (one({"command": "x", "approval": {"quorum": 0}}), "approval.quorum: .* 1"),
+        (one({"command": "x", "quorum": 2}), "move 'quorum'"),
         (one("git"), "must be an object"),
         (one({}), 'either a "command" or a "url"'),
         (one({"command": "x", "args": "-v sk-secret"}), "'s', args: .* list"),

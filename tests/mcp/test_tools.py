@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sureloop import Agent, UsageError, tool
+from sureloop import Agent, Approval, UsageError, tool
 from sureloop.mcp import Server
 from sureloop.models import call
 from sureloop.testing import Scripted
@@ -54,6 +54,29 @@ async def test_gates_for_the_server_and_for_one_tool(awkward):
         run = await agent([server], call("s__send", cents=cents)).run("Go", user=user)
         assert run.calls[0].outcome == outcome
     assert awkward.called() == ["send"]
+
+
+async def test_a_servers_approval_covers_its_writes_and_the_fields_that_each_has(awkward):
+    def taking(name, field):
+        return {"name": name, "inputSchema": {"type": "object", "properties": {field: {}}}}
+
+    awkward.offer("look", taking("pay", "cents"), taking("send", "to"))
+    server = awkward.server(approval=Approval(quorum=2, editable=["cents"]))
+    a = agent([server], call("s__look"), call("s__pay", cents=900))
+    run = await a.run("Go")
+    assert offered(a) == ["s__look", "s__pay", "s__send"]
+    run = await a.approve(run.id, run.pending[0].id, by="bob", args={"cents": 500})
+    assert awkward.called() == ["look"]
+    await a.approve(run.id, run.pending[0].id, by="eve")
+    assert awkward.notes("calls")[1:] == [["pay", {"cents": 500}]]
+
+
+@pytest.mark.parametrize("untrusted", [False, True])
+async def test_after_an_untrusted_result_every_write_waits(awkward, untrusted):
+    server = awkward.server(approval=False, untrusted=untrusted)
+    a = agent([server], call("s__look"), call("s__send"))
+    assert (await a.run("Go")).status == ("waiting" if untrusted else "done")
+    assert ("Look first." in a.model.requests[0].instructions) != untrusted
 
 
 @pytest.mark.parametrize("args", [{"n": "5"}, {}, {"n": 5, "more": 1}])
@@ -143,6 +166,13 @@ PDF = resource("file:///a/b.pdf?key=1", blob="AAAA", mimeType="application/pdf")
 async def test_results(awkward, reply, result):
     run = await agent([awkward.server()], call("s__look", reply=reply)).run("Go")
     assert (run.calls[0].outcome, run.calls[0].result) == ("ok", result)
+
+
+async def test_the_model_is_sent_an_image(awkward):
+    a = agent([awkward.server()], call("s__look", reply=content(IMAGE)))
+    await a.run("Go")
+    (image,) = a.model.requests[1].messages[-1].results[0].files
+    assert (image.data, image.media_type) == (bytes(3), "image/png")
 
 
 async def test_a_server_has_instructions_if_it_offers_a_tool(awkward):

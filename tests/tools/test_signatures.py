@@ -45,6 +45,21 @@ def test_context_may_be_generic_or_optional(hint):
     assert attempt(find).result == "ann"
 
 
+def test_a_method_is_a_tool_of_each_instance():
+    class Shop:
+        def __init__(self, city):
+            self.city = city
+
+        @tool(effect="read")
+        def find(self, order: str, ctx: "Context") -> str:
+            return f"{order} of {ctx.user} in {self.city}"
+
+    oslo, rome = Shop("Oslo"), Shop("Rome")
+    assert list(oslo.find.spec.parameters["properties"]) == ["order"]
+    results = [attempt(shop.find, order="A").result for shop in (oslo, rome)]
+    assert results == ["A of ann in Oslo", "A of ann in Rome"]
+
+
 def test_text_in_annotated_describes_the_parameter():
     @tool(effect="read")
     def pay(cents: Annotated[int, "In cents"], tip: Annotated[int, "Extra"] | None = None): ...

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import json5
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
+from sureloop import Approval
 from sureloop.errors import UsageError, log
 from sureloop.mcp.toolset import Server
 
@@ -17,6 +18,10 @@ MAX_FILE_BYTES = 10_000_000
 MAX_COMMENTED_CHARS = 200_000  # The parser for comments is far slower than the one for plain JSON.
 
 _EXAMPLE = '{"mcpServers": {"git": {"command": "mcp-server-git"}}}'
+_OPTIONS_EXAMPLE = (
+    '"approval": {"quorum": 2, "editable": ["cents"], "standing": false}, for the server '
+    'or inside "toolOptions": {"TOOL": {...}}'
+)
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^${}:]+(?::\w+)?)(?::-([^${}]*))?\}")
 
 
@@ -33,6 +38,21 @@ def _expand(text: str) -> str:
 _Text = Annotated[str, AfterValidator(_expand)]
 
 
+class _Approval(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # A misspelt quorum must not pass as 1.
+
+    quorum: int = Field(1, ge=1)
+    editable: list[str] = []
+    standing: bool = False
+
+
+class _ToolOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    approval: _Approval | None = None
+    untrusted: bool | None = None
+
+
 class _Entry(BaseModel):
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -47,6 +67,9 @@ class _Entry(BaseModel):
     headers: dict[str, _Text] = {}
     allow: list[str] | None = None
     reads: list[str] = []
+    untrusted: bool = False
+    approval: _Approval | None = None
+    tool_options: dict[str, _ToolOptions] = Field({}, validation_alias="toolOptions")
     # Not "timeout", which is seconds to some programs and milliseconds to others.
     seconds: float = Field(30, gt=0, validation_alias="timeoutSeconds")
 
@@ -121,6 +144,8 @@ def _server(name: str, given: Any, folder: Path) -> Server | None:
     except ValidationError as error:
         first = error.errors()[0]  # Without the value, which may be a key.
         where, why = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        if first["type"] in ("extra_forbidden", "model_type"):
+            why = f"this is not a known setting. Write {_OPTIONS_EXAMPLE}"
         raise UsageError(f"{owner}, {where}: {why}.") from None
     if entry.disabled:
         return None
@@ -130,6 +155,8 @@ def _server(name: str, given: Any, folder: Path) -> Server | None:
         raise UsageError(f'{owner} needs either a "command" or a "url".')
     if entry.url and not entry.url.lower().startswith(("http://", "https://")):
         raise UsageError(f"{owner}: its url must start with http:// or https://.")
+    if misplaced := _Approval.model_fields.keys() & given.keys():
+        raise UsageError(f"{owner}: move {min(misplaced)!r}, as in {_OPTIONS_EXAMPLE}.")
     if ignored := [key for key, value in (entry.model_extra or {}).items() if value]:
         log.warning('MCP %s: %s ignored. "allow" and "reads" choose its tools.', owner, ignored)
     return Server(
@@ -142,4 +169,16 @@ def _server(name: str, given: Any, folder: Path) -> Server | None:
         cwd=folder / os.path.expanduser(entry.cwd) if entry.command else None,
         headers=entry.headers,
         timeout=entry.seconds,
+        untrusted=entry.untrusted,
+        approval=Approval(**entry.approval.model_dump()) if entry.approval else None,
+        options={tool: _options(own, entry) for tool, own in entry.tool_options.items()},
     )
+
+
+def _options(own: _ToolOptions, entry: _Entry) -> dict[str, Any]:
+    """One tool's options. Its approval inherits the server's quorum and standing."""
+    options = own.model_dump(exclude_none=True)
+    if own.approval:
+        shared = entry.approval.model_dump(exclude={"editable"}) if entry.approval else {}
+        options["approval"] = Approval(**shared | own.approval.model_dump(exclude_unset=True))
+    return options

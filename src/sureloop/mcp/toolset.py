@@ -7,12 +7,13 @@ import re
 import shlex
 import weakref
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from mcp import types
 from mcp.shared.exceptions import MCPError
 
-from sureloop import Context, Tool
+from sureloop import Approval, Context, Tool
 from sureloop.errors import InDoubt, ToolError, Unavailable, UsageError, describe, log
 from sureloop.lowlevel import background_loop, run_sync
 from sureloop.mcp.connection import BROKEN, Connection
@@ -33,6 +34,10 @@ OPTIONS = (
     "fallback",
     "reconcile",
     "repeatable",
+    "once",
+    "budgets",
+    "independent",
+    "untrusted",
 )
 
 _MALFORMED = object()  # No JSON can hold it, so the call's outcome is `bad_output`.
@@ -44,6 +49,7 @@ class Server:
     `address` is a command or a URL. Only the tools in `allow` and `reads` are offered, or all if
     `allow` is None. One that is not in `reads` is a "write", whatever the server says of it.
     `options` maps a tool to options of `@tool`. All three use the server's own names for tools.
+    `approval` applies to every write, and the other options of `@tool` to every tool.
     """
 
     def __init__(
@@ -56,6 +62,8 @@ class Server:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         headers: Mapping[str, str] | None = None,
+        approval: bool | Callable[[Context, Any], Any] | Approval | None = None,
+        untrusted: bool = False,
         permit: Callable[[Context, Any], Any] | None = None,
         approver: Callable[[Context, Any, str], Any] | None = None,
         timeout: float = 30,
@@ -83,7 +91,13 @@ class Server:
                 raise UsageError(f"MCP server {name}: {rule}.")
         self._reads = frozenset(reads)
         self._allow = None if allow is None else self._reads.union(allow)
-        self._shared = {"permit": permit, "approver": approver, "timeout": timeout}
+        self._approval = approval
+        self._shared: dict[str, Any] = {
+            "permit": permit,
+            "approver": approver,
+            "timeout": timeout,
+            "untrusted": untrusted,
+        }
         self._options = options
         self._check_options()
         transport = _transport(f"MCP server {name}", address, env, cwd, headers)
@@ -124,7 +138,9 @@ class Server:
                 same = name in known and _same(known[name][0], offer)
                 self._known[name] = known[name] if same else (offer, self._usable(offer))
         tools = {tool.name: tool for _, tool in self._known.values() if tool}
-        self.instructions = self._introduced(session.instructions) if tools else ""
+        # Instructions would reach the model without making the run untrusted.
+        passed_on = tools and not self._shared["untrusted"]
+        self.instructions = self._introduced(session.instructions) if passed_on else ""
         return list(tools.values())
 
     def _introduced(self, instructions: str) -> str:
@@ -159,7 +175,16 @@ class Server:
         )
         if offer.name in self._reads:
             return Tool(*about, read, effect="read", **options)
+        options.setdefault("approval", self._approval_for(offer))
         return Tool(*about, write, effect="write", **options)
+
+    def _approval_for(self, offer: types.Tool) -> Any:
+        """The server's rule for writes, with only the editable fields that this tool has."""
+        rule = self._approval
+        if not isinstance(rule, Approval):
+            return rule
+        fields = offer.input_schema.get("properties", rule.editable)
+        return replace(rule, editable=[name for name in rule.editable if name in fields])
 
     async def _call(self, offer: types.Tool, args: Any, timeout: float, *, write: bool) -> Any:
         # List the tools before a write, to find a dead or stuck server while nothing is in doubt.

@@ -76,7 +76,7 @@ class Tool(Generic[P, R]):
         self.is_async = inspect.iscoroutinefunction(self.function or self.execute)
         self.takes_context = len(inspect.signature(self.execute).parameters) > 1
         if self.returns is None:
-            self.returns = signatures.hints_of(self.execute, {}, owner).get("return", Any)
+            self.returns = signatures.return_type(self.execute, {}, owner)
         self.result_type = ResultType(self.returns, owner)
         when = self.effect != "read" if self.approval is None else self.approval
         self.approval_rule = when if isinstance(when, Approval) else Approval(when)

@@ -137,10 +137,6 @@ def return_type(function: Callable[..., Any], names: dict[str, Any], owner: str)
     return hint
 
 
-def hints_of(function: Callable[..., Any], names: dict[str, Any], owner: str) -> dict[str, Any]:
-    return {"return": return_type(function, names, owner)}
-
-
 def _annotations(
     function: Callable[..., Any], names: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
