@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sureloop import Agent, Approval, UsageError, tool
+from sureloop import Agent, Approval, DecisionError, UsageError, tool
 from sureloop.mcp import Server
 from sureloop.models import call
 from sureloop.testing import Scripted
@@ -213,8 +213,10 @@ async def test_a_tool_that_changes_or_appears_during_a_wait_is_not_trusted(awkwa
     a = agent([server], call("s__send"), call("s__new"))
     run = await a.run("Go")
     awkward.offer("look", {"name": "send", **change}, "new")
-    run = await a.approve(run.id, run.pending[0].id, by="bob")
-    assert [c.outcome for c in run.calls] == ["unknown_tool", "unknown_tool"]
+    with pytest.raises(DecisionError, match="reject the call"):
+        await a.approve(run.id, run.pending[0].id, by="bob")
+    run = await a.reject(run.id, run.pending[0].id, by="bob")
+    assert [c.outcome for c in run.calls] == ["rejected", "unknown_tool"]
     assert (offered(a, -1), awkward.called()) == (["s__look"], [])
     await (fresh := agent([server])).run("Go")
     assert offered(fresh) == ["s__look", "s__send", "s__new"]

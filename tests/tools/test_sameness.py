@@ -236,6 +236,16 @@ def test_an_object_that_the_first_write_changed_is_still_recognised():
     assert customer.balance == 500
 
 
+def test_the_same_words_may_name_another_object():
+    unpaid = [Customer("I-1"), Customer("I-2")]
+
+    @tool(effect="write", approval=False)
+    def write(invoice: after(str, lambda _: unpaid[0])) -> None:
+        unpaid.remove(invoice)
+
+    assert verdict(write, {"invoice": "oldest"}, {"invoice": "oldest"}) == "asked"
+
+
 @pytest.mark.parametrize("kind", [int, after(int, abs)])
 def test_a_default_that_follows_a_slow_clock_hides_no_repeat(kind):
     def today():
@@ -302,7 +312,7 @@ def test_fingerprints_are_those_that_stored_runs_hold():
     events = []
     agent_for(write, values, on_event=events.append).run_sync("go")
     [admitted] = [event for event in events if isinstance(event, Admitted)]
-    assert list(admitted.marks) == ["134ddae4b744ce9539cd218b", "ec647b6fa62fbaccf1ba1a3e"]
+    assert list(admitted.fingerprints) == ["134ddae4b744ce9539cd218b", "ec647b6fa62fbaccf1ba1a3e"]
 
 
 # Each type has groups of spellings. Within a group they are equal, and between groups they differ.
