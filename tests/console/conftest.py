@@ -10,8 +10,10 @@ from sureloop.console import Console
 
 
 @pytest.fixture
-def agent(tmp_path):
-    agent = shop(tmp_path / "runs.db")
+def agent(request, tmp_path):
+    """On SQLite, or on each store in turn if the test also asks for `store`."""
+    on_each = "store" in request.fixturenames
+    agent = shop(request.getfixturevalue("store") if on_each else tmp_path / "runs.db")
     yield agent
     agent.deps.gate.set()
 
@@ -42,8 +44,9 @@ def as_(url):
 
 @pytest.fixture(scope="module")
 def chromium():
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
 
+    expect.set_options(timeout=30_000)
     path = os.environ.get("SURELOOP_TEST_CHROMIUM") or shutil.which("chromium")
     assert path, "Install chromium, or give its path in SURELOOP_TEST_CHROMIUM."
     quiet = ["background-networking", "component-update", "sync", "quic", "gpu"]
@@ -53,3 +56,32 @@ def chromium():
         )
         yield browser
         browser.close()
+
+
+@pytest.fixture
+def browser(chromium):
+    """A profile in which a script's error, a 500 or a breach of the policy fails the test."""
+    context, faults = chromium.new_context(), []
+    context.on("weberror", lambda error: faults.append(str(error.error)))
+    context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+    context.on("response", lambda reply: reply.status >= 500 and faults.append(reply.url))
+    yield context
+    context.close()
+    assert faults == []
+
+
+@pytest.fixture
+def tab(browser, url):
+    browser.add_cookies([{"name": "who", "value": "boss", "url": url}])
+
+    def tab(path="/", live=True):
+        page = browser.new_page()
+        if not live:  # A tab that has not yet heard what happened.
+            page.route(
+                "**/*",
+                lambda r: r.abort() if "sureloop-seen" in r.request.headers else r.continue_(),
+            )
+        page.goto(url + path)
+        return page
+
+    return tab

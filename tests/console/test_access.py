@@ -58,6 +58,33 @@ def test_the_link_moves_the_token_into_a_cookie_for_a_path_of_its_own(alone, age
         assert client.get(f"/?token={other.token}").headers["location"] != door
 
 
+def test_a_sign_in_says_why_and_returns_to_the_page_that_was_wanted(alone):
+    client, token = alone
+    earlier = client.get(f"/{'0' * 24}/runs?status=done")
+    assert (earlier.status_code, "earlier start of the server" in earlier.text) == (401, True)
+    assert 'name="next" value="/runs?status=done"' in earlier.text
+    wrong = client.get("/", params={"token": "wrong", "next": "/runs"})
+    assert "That token is wrong" in wrong.text and 'value="/runs"' in wrong.text
+    for pasted in (f"  {token}\n", f"http://localhost:1/?token={token}"):
+        signed_in = client.get("/", params={"token": pasted, "next": "/runs?status=done"})
+        assert re.fullmatch(r"/\w{24}/runs\?status=done", signed_in.headers["location"])
+    for elsewhere in ("//other.example", "http://other.example", "/../..//x", "/%2e%2e/x"):
+        location = client.get("/", params={"token": token, "next": elsewhere}).headers["location"]
+        assert re.match(r"/\w{24}/", location) and ".." not in location and "%2e" not in location
+
+
+def test_a_fault_in_the_applications_functions_gets_a_page(mount, agent, caplog):
+    def broken(*_):
+        raise KeyError("secret")
+
+    with Client(mount(agent, identify=broken)) as somebody:
+        reply = somebody.get("/")
+    assert (reply.status_code, "The sign-in failed" in reply.text) == (500, True)
+    assert "secret" not in reply.text and "KeyError" in caplog.text
+    with Client(mount(agent, admit=broken), "ann") as ann:
+        assert "Its log says" in ann.post("/api/runs", json={"text": "Hi"}).json()["detail"]
+
+
 def test_only_listed_names_are_answered(mount, agent):
     with Client(mount(agent, hosts=["https://Ops.example:8443"]), "ann") as ann:
         hosts = ["localhost:1", "[::1]:1", "ops.example", "localhost.example", "other.example", ""]
@@ -329,6 +356,12 @@ def test_a_plain_mount_still_drives_and_keeps_requests_out_of_runs(agent):
         (lambda: Console(token="short"), "16 or more"),
         (lambda: Console(identify=identify, token="x" * 20), "not both"),
         (lambda: Console(shop(), shop()), "same name"),
+        (lambda: Console(callback_token=7), "callback_token is 16"),
+        (lambda: Console(token="x" * 20, callback_token="x" * 20), "of its own"),
+        (lambda: Console(identify="ann"), "must be a function"),
+        (lambda: Console(sweep_seconds=0), "above 0"),
+        (lambda: Person("ann", prunes=True), 'needs sees="all"'),
+        (lambda: Person("ann", calls_tools="no"), "True or False"),
         (lambda: Console([shop()]), "argument of its own"),
         (lambda: Console(shop(), shop(":memory:", name="b")), "different stores"),
         (lambda: Person("ann", decides="all"), 'needs sees="all"'),

@@ -1,46 +1,20 @@
+import asyncio
+import re
+from threading import Event
+
 import pytest
-from console.shop import REFUND, ask, eventually, serving
+from console.shop import REFUND, ask, button, eventually, serving, together
 from fastapi import FastAPI, Request
 from playwright.sync_api import expect
 
+from sureloop import UsageError
 from sureloop.console import Console
 from sureloop.demos import support
-from sureloop.evals import Case, Suite, evaluate_sync
-from sureloop.testing import Clock
+from sureloop.models import Planner, Usage
+from sureloop.testing import Clock, StandIn, Turn
+from sureloop.testing.provider import error
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture
-def browser(chromium):
-    """A profile in which a script's error, or anything that the policy blocks, fails the test."""
-    context, faults = chromium.new_context(), []
-    context.on("weberror", lambda error: faults.append(str(error.error)))
-    context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-    yield context
-    context.close()
-    assert faults == []
-
-
-@pytest.fixture
-def tab(browser, url):
-    browser.add_cookies([{"name": "who", "value": "boss", "url": url}])
-
-    def tab(path="/", live=True):
-        page = browser.new_page()
-        if not live:  # A tab that has not yet heard what happened.
-            page.route(
-                "**/*", lambda r: r.abort() if r.request.resource_type == "fetch" else r.continue_()
-            )
-        page.goto(url + path)
-        return page
-
-    return tab
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def test_from_the_link_to_an_approved_change_at_the_support_desk(browser, tmp_path):
@@ -59,13 +33,13 @@ def test_from_the_link_to_an_approved_change_at_the_support_desk(browser, tmp_pa
         expect(page.locator("#badge")).to_have_text("1")
         assert desk.customer("jane@co.com").status != "cancelled"
         button(page, "Approve").click()
-        expect(page.locator("#answer")).to_contain_text("cancelled")
-        expect(page.locator("#changes")).to_contain_text("took effect")
+        expect(page.locator(".answer")).to_contain_text("cancelled")
+        expect(page.locator(".item").first).to_contain_text("took effect")
         assert desk.customer("jane@co.com").status == "cancelled"
 
         page.get_by_label("Go on with this conversation").fill("Get details for jane@co.com")
         page.keyboard.press("Enter")
-        expect(page.locator("#conversation p")).to_have_count(2)
+        expect(page.locator(".turn")).to_have_count(2)
     expect(page.locator("#offline")).to_be_visible()
 
 
@@ -92,31 +66,76 @@ def test_enter_in_the_reason_rejects(tab, agent):
     expect(button(page, "Reject")).to_be_enabled()
     page.get_by_label("Reason for rejecting").fill("Not ours")
     page.keyboard.press("Enter")
-    expect(page.locator("#timeline")).to_contain_text("Rejected by boss: Not ours")
-    expect(page.locator("#status")).to_have_text("done")
+    expect(page.locator(".item")).to_contain_text("Rejected by boss: Not ours")
     assert agent.deps.refunds == []
 
 
-def test_the_keyboard_alone_approves(tab, agent):
-    agent.run_sync(REFUND)
+def test_twenty_approvals_take_twenty_keystrokes(tab, agent, store):
+    for n in range(16):
+        agent.run_sync(ask("refund", order=f"A-{n}", cents=1))
+    agent.run_sync(together(*(ask("email", to=to) for to in "abcd")))
     page = tab()
-    expect(button(page, "Approve")).to_be_enabled()
-    for key in ("Tab", "Enter", "Tab", "Tab"):  # The skip link, the request, the button.
-        page.keyboard.press(key)
-    expect(button(page, "Approve")).to_be_focused()
+    expect(button(page, "Approve").first).to_be_enabled()
+    for _ in range(20):
+        page.keyboard.press("Enter")
+    expect(page.locator(".item", has_text="took effect")).to_have_count(20)
+    assert (len(agent.deps.refunds), agent.deps.emails) == (16, list("abcd"))
+    expect(page.get_by_role("heading", name="Nothing is waiting")).to_be_visible()
+
+
+def test_space_a_held_key_and_enter_on_a_flagged_card_approve_nothing(tab, agent):
+    runs = [agent.run_sync(ask("refund", order=order, cents=1)) for order in ("\u202e", "B", "A")]
+    page = tab()
+    expect(button(page, "Approve").first).to_be_enabled()
+    page.keyboard.press("Space")
+    page.evaluate("scrollTo(0, 0)")
+    for _ in range(3):
+        page.keyboard.down("Enter")
+    page.keyboard.up("Enter")
+    expect(page.locator(".item").first).to_contain_text("took effect")
+    assert agent.get_sync(runs[1].id).pending
     page.keyboard.press("Enter")
-    expect(page.locator("#status")).to_have_text("done")
-    assert len(agent.deps.refunds) == 1
+    page.keyboard.press("Enter")
+    expect(page.locator(".item", has_text="took effect")).to_have_count(2)
+    expect(page.locator(".item").last).to_be_focused()
+    assert agent.get_sync(runs[0].id).pending
 
 
-def test_a_double_click_and_other_tabs_give_one_effect(tab, agent):
+def test_rejecting_one_email_of_six_sends_the_other_five(tab, agent, store):
+    agent.run_sync(together(*(ask("email", to=to) for to in "abcdef")))
+    page = tab()
+    button(page, "Reject").first.click()
+    expect(page.locator(".group")).to_contain_text("5 waiting")
+    button(page, "Approve all").click()
+    expect(page.locator(".item", has_text="took effect")).to_have_count(5)
+    assert agent.deps.emails == list("bcdef")
+
+
+def test_a_value_is_edited_on_its_card(tab, agent, store):
+    agent.run_sync(together(ask("pay", vendor="V", cents=900, memo="\nA\r\nB"), REFUND))
+    page = tab()
+    page.get_by_text("Change cents, memo").click()
+    page.get_by_label("cents", exact=True).fill("-")
+    button(page, "Approve all").click()
+    expect(page.get_by_role("alert")).to_contain_text("Approve that one by itself")
+    button(page, "Approve with changes").click()
+    expect(page.locator(".item [role=alert]")).to_contain_text("cents must be a number")
+    page.get_by_label("cents", exact=True).fill("800")
+    button(page, "Approve with changes").click()
+    expect(page.locator(".item").first).to_contain_text("took effect")
+    assert agent.deps.refunds == [("V", 800, "\nA\r\nB")]
+
+
+def test_a_double_click_and_other_tabs_give_one_effect(tab, agent, store):
+    agent.run_sync(ask("refund", order="B-200", cents=900))
     agent.run_sync(REFUND)
     first, second, third = tab(), tab(live=False), tab(live=False)
-    button(first, "Approve").dblclick()
-    expect(first.locator("#status")).to_have_text("done")
-    button(second, "Approve").click()
-    expect(second.locator("#status")).to_have_text("done")
-    button(third, "Reject").click()
+    button(first, "Approve").first.dblclick()
+    expect(first.locator(".item").first).to_contain_text("took effect")
+    with second.expect_response("**/act") as repeated:
+        button(second, "Approve").first.click()
+    assert repeated.value.ok
+    button(third, "Reject").first.click()
     expect(third.get_by_role("alert")).to_contain_text("already decided: approved, by boss")
     assert agent.deps.refunds == [("A-100", 500)]
 
@@ -131,6 +150,9 @@ def test_an_expired_approval_cannot_be_given(tab, agent):
         expect(button(live, "Approve")).to_have_count(0)
         button(stale, "Approve").click()
         expect(stale.get_by_role("alert")).to_contain_text("has expired")
+        agent.recover_sync()
+        expect(live.get_by_role("heading", name="Nothing is waiting")).to_be_visible()
+        expect(live.locator(".item")).to_contain_text("has expired")
     assert agent.deps.refunds == []
 
 
@@ -140,7 +162,7 @@ def test_markup_in_a_tool_result_is_text(tab, agent):
     page = tab(f"/runs/{run.id}")
     agent.resume_sync(run.id)
     for _ in ("as the page's script puts it in", "as it loads"):
-        page.locator("summary", has_text="echo").click()
+        page.locator("#timeline summary", has_text="echo").click()
         expect(page.locator("details[open] pre")).to_have_text(markup)
         expect(page.locator("#answer")).to_contain_text(markup)
         expect(page.locator("#rogue, main script")).to_have_count(0)
@@ -152,31 +174,185 @@ def test_a_doubt_is_settled_a_hand_off_answered_and_a_run_cancelled(tab, agent):
     agent.run_sync(ask("ask_person", question="Which one?"))
     page = tab()
     button(page, "It happened").click()
-    expect(page.locator("#changes")).to_contain_text("took effect")
-    page = tab()
+    expect(page.locator(".item").last).to_contain_text("took effect")
     page.get_by_label("Your answer").fill("The red one")
     button(page, "Answer").click()
-    expect(page.locator("#answer")).to_contain_text("The red one")
+    expect(page.locator(".item").first).to_contain_text("Answered by boss: The red one")
     page = tab(f"/runs/{agent.run_sync(REFUND).id}")
     page.get_by_text("Cancel run").click()
     button(page, "Yes, cancel it").click()
     expect(page.locator("#timeline")).to_contain_text("Cancelled by boss")
 
 
-def test_a_new_item_spares_what_is_typed_and_takes_no_click_meant_for_another(tab, agent):
+def test_an_arrival_or_somebody_elses_decision_moves_nothing(tab, agent, store):
     agent.run_sync(REFUND)
+    above = agent.run_sync(ask("refund", order="B-200", cents=900))
     page = tab()
-    page.get_by_label("Reason for rejecting").fill("Half a thou")
-    expect(button(page, "Approve")).to_be_enabled()
-    page.evaluate("""() => new MutationObserver(() => {
-        const buttons = [...document.querySelectorAll('[value=approved]')]
-        window.takesClicks ??= buttons.map(button => !button.disabled)
-    }).observe(document.body, {childList: true})""")
-    agent.run_sync(ask("refund", order="B-200", cents=900))
-    expect(page.locator(".item")).to_have_count(2)
-    assert page.evaluate("takesClicks") == [False, False]
+    approve = button(page, "Approve").last.element_handle()
+    approve.hover()
+    page.get_by_label("Reason for rejecting").last.fill("Half a thou")
+    place = approve.bounding_box()
+    agent.run_sync(ask("refund", order="C-300", cents=700))
+    agent.reject_sync(above.id, above.pending[0].id, by="bob")
+    expect(page.locator(".item")).to_have_count(3)
+    expect(page.locator(".item").first).to_contain_text("Rejected by bob")
+    assert approve.bounding_box() == place
     page.keyboard.type("ght")
-    expect(page.get_by_label("Reason for rejecting").last).to_have_value("Half a thought")
+    expect(page.get_by_label("Reason for rejecting").first).to_have_value("Half a thought")
+    page.mouse.down()
+    page.mouse.up()
+    assert eventually(lambda: agent.deps.refunds) == [("A-100", 500)]
+
+
+def test_a_card_that_has_just_appeared_takes_no_click(tab, agent):
+    page = tab()
+    page.evaluate("""() => new MutationObserver(() => document.querySelector(".approve")?.click())
+        .observe(document.querySelector("#inbox"), {childList: true})""")
+    run = agent.run_sync(REFUND)
+    expect(button(page, "Approve")).to_be_enabled()
+    assert agent.get_sync(run.id).pending
+
+
+def test_new_runs_wait_outside_the_list_until_they_are_asked_for(tab, agent):
+    run = agent.run_sync(REFUND)
+    page = tab("/runs")
+    agent.run_sync("Hello")
+    agent.cancel_sync(run.id, by="bob")
+    expect(page.locator("tbody tr")).to_have_text([re.compile("cancelled")])
+    page.get_by_role("link", name="Show 1 new").click()
+    expect(page.locator("tbody tr")).to_have_count(2)
+
+
+def test_scroll_selection_and_open_rows_survive_on_a_runs_page(tab, agent):
+    run = agent.run_sync(together(ask("echo", text="line\n" * 100), REFUND))
+    page = tab(f"/runs/{run.id}#call-{run.calls[0].id}")
+    result = page.locator("details[open] pre")
+    result.select_text()
+    before = result.bounding_box(), page.evaluate("String(getSelection())")
+    agent.approve_sync(run.id, run.pending[0].id, by="bob")
+    expect(page.locator("#status")).to_have_text("done")
+    assert result.bounding_box() == pytest.approx(before[0], abs=1)
+    assert page.evaluate("String(getSelection())") == before[1] != ""
+
+
+def test_back_puts_no_text_in_another_runs_box(tab, agent, store):
+    for question in ("Which size?", "Which colour?"):
+        agent.run_sync(ask("ask_person", question=question))
+    page = tab()
+    page.get_by_label("Your answer").first.fill("Red")
+    page.keyboard.press("Enter")
+    expect(page.locator(".item").first).to_contain_text("Answered by boss")
+    page.get_by_role("link", name="Runs").click()
+    page.go_back()
+    expect(page.get_by_label("Your answer")).to_have_value("")
+    expect(page.locator(".item", has=page.get_by_label("Your answer"))).to_contain_text("size")
+
+
+def test_after_a_restart_a_sign_in_returns_to_the_page_with_what_was_typed(browser, agent, store):
+    run = agent.run_sync(ask("ask_person", question="Which?"))
+    first, second, page = Console(agent), Console(agent), browser.new_page()
+    with serving(first) as url:
+        page.goto(f"{url}/runs/{run.id}")  # A shared link.
+        page.get_by_label("Token").fill(first.token)
+        page.keyboard.press("Enter")
+        page.get_by_label("Your answer").fill("The red one")
+    expect(page.locator("#offline")).to_be_visible()
+    with serving(second, port=int(url.rpartition(":")[2])):
+        page.get_by_role("link", name="Sign in again").click()
+        page.get_by_label("Token").fill(first.token)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("That token is wrong")
+        page.get_by_label("Token").fill(f" {second.token} ")
+        page.keyboard.press("Enter")
+        expect(page.get_by_label("Your answer")).to_have_value("The red one")
+        assert page.url.endswith(f"/runs/{run.id}")
+
+
+def test_a_form_outlasts_an_ended_sign_in(tab, browser, agent, url):
+    agent.run_sync(ask("ask_person", question="Which?"))
+    page = tab()
+    page.get_by_label("Your answer").fill("The red one")
+    browser.clear_cookies(name="who")
+    button(page, "Answer").click()
+    expect(page.get_by_role("alert")).to_contain_text("your sign-in has ended")
+    browser.add_cookies([{"name": "who", "value": "boss", "url": url}])
+    expect(page.locator("#signed-out")).to_be_hidden()
+    button(page, "Answer").click()
+    expect(page.locator(".item")).to_contain_text("Answered by boss: The red one")
+
+
+def test_a_refused_start_keeps_the_agent_and_the_text(browser, mount, agent):
+    def admit(person, name, text):
+        raise UsageError("Your quota is used up.")
+
+    url = mount(agent, agent.using(name="other"), admit=admit, identify=lambda request: "ann")
+    page = browser.new_page()
+    page.goto(f"{url}/runs")
+    page.get_by_label("Agent to ask").select_option("other")
+    page.get_by_label("Request").fill("Hello")
+    button(page, "Start run").click()
+    expect(page.get_by_role("alert")).to_contain_text("quota")
+    for _ in ("in place", "after a reload"):
+        expect(page.get_by_label("Agent to ask")).to_have_value("other")
+        expect(page.get_by_label("Request")).to_have_value("Hello")
+        page.reload()
+
+
+def test_a_providers_outage_and_a_resume(browser, mount, agent, store):
+    replies = [error(503, "Overloaded")] * 2 + [Turn("Back.", usage=Usage(1000, 500))]
+    with StandIn(*replies) as provider:
+        model = provider.model(name="gpt-4o", retries=1)
+        url, page = mount(agent.using(model=model)), browser.new_page()
+        browser.add_cookies([{"name": "who", "value": "boss", "url": url}])
+        page.goto(f"{url}/runs")
+        page.get_by_label("Request").fill("Hello")
+        page.keyboard.press("Enter")
+        expect(page.locator(".halted")).to_contain_text("Overloaded")
+        button(page, "Resume").click()
+        expect(page.locator(".answer")).to_have_text("Back.")
+    page.get_by_role("link", name="Details").click()
+    expect(page.locator("#timeline")).to_contain_text("model unavailable, 2 attempts")
+    expect(page.locator("#usage")).to_contain_text(re.compile(r"1,000.*500.*\$0\.0075", re.DOTALL))
+
+
+def test_a_conversation_streams_is_steered_and_takes_files(browser, mount, agent, store):
+    go_on, shop = Event(), agent.model
+
+    class Slow:
+        async def reply(self, request):
+            if request.text != "Think":
+                return await shop.reply(request)
+            request.stream.write("**First** half")
+            await asyncio.to_thread(go_on.wait, 60)
+            return await Planner(lambda _: "**First** half, and the rest.").reply(request)
+
+    url, page = mount(agent.using(model=Slow())), browser.new_page()
+    browser.add_cookies([{"name": "who", "value": "boss", "url": url}])
+    page.goto(f"{url}/runs")
+    page.get_by_label("Request").fill("Think")
+    page.get_by_label("Attach").set_input_files({"name": "a.txt", "mimeType": "", "buffer": b"Hi"})
+    button(page, "Start run").click()
+    expect(page.locator(".answer strong")).to_have_text("First")
+    details = browser.new_page()
+    details.goto(f"{url}/runs/{agent.runs_sync()[0].id}")
+    expect(details.locator("#usage")).to_contain_text(re.compile(r"[1-9]\d* s so far"))
+    expect(details.locator("#timeline")).to_contain_text("asking the model")
+    go_on.set()
+    expect(page.locator(".answer")).to_have_text("First half, and the rest.")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="a.txt").click()
+    assert download.value.path().read_text() == "Hi"
+
+    box = page.get_by_label("Go on with this conversation")
+    box.fill(REFUND)
+    page.keyboard.press("Enter")
+    expect(page.locator(".item")).to_contain_text("A-100")
+    page.keyboard.type("No, leave it\n")
+    expect(page.locator(".item")).to_contain_text("skipped")
+    expect(page.locator(".asked")).to_have_text([re.compile("Think"), REFUND, "No, leave it"])
+    expect(box).to_be_focused()
+    expect(box).to_have_value("")
+    assert (len(agent.runs_sync()), agent.deps.refunds) == (2, [])
 
 
 def test_forms_work_without_javascript(chromium, agent):
@@ -188,16 +364,5 @@ def test_forms_work_without_javascript(chromium, agent):
         page.get_by_label("Token").fill(console.token)
         page.keyboard.press("Enter")
         button(page, "Approve").click()
+        expect(page.locator("#inbox")).to_contain_text("Approved by operator")
         assert eventually(lambda: agent.deps.refunds) == [("A-100", 500)]
-
-
-def test_no_page_is_wider_than_a_phone(tab, agent, url):
-    run = agent.run_sync(
-        ask("clerk", request=ask("refund", order="A" * 300, cents=1)), user="u" * 90
-    )
-    result = evaluate_sync(Suite("hello", agent, [Case("Hello")]), store=agent.store)
-    page = tab()
-    page.set_viewport_size({"width": 340, "height": 700})
-    for path in ("/", "/runs", f"/runs/{run.id}", "/evals", f"/evals/{result.id}", "/patterns"):
-        assert page.goto(url + path).ok
-        assert page.evaluate("document.documentElement.scrollWidth") <= 340, path

@@ -1,9 +1,8 @@
-import html
 import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from console.shop import REFUND, Client, ask
+from console.shop import REFUND, Client, ask, links, listed, words
 
 from sureloop import Agent, Limits, Unavailable, tool
 from sureloop.console.formats import duration
@@ -12,19 +11,6 @@ from sureloop.models import Planner, Reply, Usage, call
 from sureloop.testing import Clock, Scripted
 
 MARKUP = '"><img src=x>'
-
-
-def words(response):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", response.text)).split())
-
-
-def listed(response):
-    return re.findall(r'id="run-(\w+)"', response.raise_for_status().text)
-
-
-def links(response, part):
-    found = re.findall(rf'href="/ops/agents({part}[^"#]*)', response.text)
-    return list(map(html.unescape, found))
 
 
 def test_each_empty_page_says_what_to_do(as_):
@@ -193,7 +179,7 @@ def test_a_pattern_leads_to_its_runs(as_, agent):
     agent.run_sync(ask("echo", text="fine"))
     waiting, aud = agent.run_sync(REFUND).id, as_("aud")
     patterns = aud.get("/patterns")
-    assert "echo invalid 67%" in words(patterns)
+    assert "echo invalid 2 of 4 runs 2 of its 3 calls" in words(patterns)
     assert listed(aud.get(links(patterns, "/patterns/call")[0])) == invalid[::-1]
     assert listed(aud.get(links(patterns, "/patterns/status")[0])) == [waiting]
 

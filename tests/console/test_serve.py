@@ -41,6 +41,24 @@ def look() -> str:
 model = Planner(lambda request: "Done." if request.calls else call(request.text))
 agent = Agent("app", model=model, tools=[pay, look])
 '''
+WEB = """
+from contextlib import asynccontextmanager
+from fastapi import FastAPI
+from app import agent
+from sureloop.console import Console
+
+agent = agent.using(store="runs.db")
+
+@asynccontextmanager
+async def lifespan(app):
+    await agent.run("look", run_id="first", drive=False)
+    yield
+    if {own_shutdown}:
+        await agent.run("look", drive=False)
+
+web = FastAPI(lifespan=lifespan)
+Console(agent, drive=False).mount(web, "/agents")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +95,20 @@ def test_a_signal_ends_streams_and_lets_a_started_write_finish(number):
         Path("go").touch()
         assert process.wait(60) == 0
     assert run_sync(read_run(open_store(), run["id"])).calls[0].outcome == "ok"
+
+
+@pytest.mark.parametrize("own_shutdown", [False, True])
+def test_a_clean_stop_of_the_users_server_leaves_one_whole_file(own_shutdown):
+    Path("web.py").write_text(WEB.format(own_shutdown=own_shutdown))
+    uvicorn = [sys.executable, "-m", "uvicorn", "web:web", "--port", "0"]
+    with subprocess.Popen(uvicorn, stderr=subprocess.PIPE, text=True) as process:
+        assert any("running on" in line for line in process.stderr)
+        process.terminate()
+        process.communicate()
+    assert not Path("runs.db-wal").exists()
+    Path("moved").mkdir()
+    Path("runs.db").rename("moved/runs.db")
+    assert run_sync(read_run(open_store("moved/runs.db"), "first")).status == "running"
 
 
 def test_a_restart_after_a_kill_resumes_reads_and_doubts_writes(monkeypatch):
@@ -116,8 +148,8 @@ def test_mistakes_get_one_line():
         for args, says in [
             (["--store", "typo.db"], "There is no store"),
             (["app.py:agent", "--port", port], "Choose another --host or --port"),
-            (["app.py:agent", "--allow-host", "["], "no host name"),
-            (["app.py:agent", "--host", "é..x"], "no host name"),
+            (["app.py:agent", "--allow-host", "["], "not a host name"),
+            (["app.py:agent", "--host", "é..x"], "not a host name"),
         ]:
             done = subprocess.run([SURELOOP, "serve", *args], capture_output=True, text=True)
             assert (done.returncode, done.stderr.count("\n")) == (2, 1)

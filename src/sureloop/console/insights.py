@@ -1,5 +1,6 @@
 """Evals and failure patterns. Every figure leads to the runs behind it."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -7,15 +8,57 @@ from fastapi import Query as Parameter
 from starlette.exceptions import HTTPException
 
 from sureloop.console.access import SignedIn
-from sureloop.console.pages import PAGE, Number
-from sureloop.console.render import page
+from sureloop.console.render import live, page
+from sureloop.console.runs import PAGE, Number
 from sureloop.console.service import Served
-from sureloop.errors import UsageError
-from sureloop.evals import find_patterns, list_evals, read_eval
-from sureloop.lowlevel import Query
+from sureloop.evals import Comparison, Eval, Trial, find_patterns, storage
+from sureloop.evals.patterns import group_runs
+from sureloop.lowlevel import Query, Store
 
 EVALS_PAGE = 10
 BATCHES = (100, 1_000, 10_000)
+
+
+@dataclass
+class Report:
+    """An eval, with how far it has come and the earlier one that it is compared with."""
+
+    result: Eval
+    progress: storage.Progress
+    previous: Eval | None
+
+    @staticmethod
+    async def of(store: Store, head: Eval, heads: list[Eval], tag: str = "") -> "Report":
+        whole = await storage.with_trials(store, head)
+        progress = await storage.progress_of(store, whole)
+        previous = await storage.previous_eval(store, whole, heads)
+        if tag:
+            whole, previous = whole.tagged(tag), previous and previous.tagged(tag)
+        return Report(whole, progress, previous)
+
+    @property
+    def changes(self) -> dict[str, Comparison]:
+        changes = self.result.changes_since(self.previous) if self.previous else []
+        return {change.variant: change for change in changes}
+
+    @property
+    def left_out(self) -> int:
+        """How many cases of the earlier eval this one does not have."""
+        return len(self.previous.cases.keys() - self.result.cases.keys()) if self.previous else 0
+
+    def cases(self, variants: list[str]) -> list[tuple[str, dict[str, list[Trial]]]]:
+        """Each case with its trials: those that got worse, then failures, errors and the rest."""
+        worse = {c for v, change in self.changes.items() if v in variants for c in change.worse}
+
+        def rank(case: str) -> tuple[bool, bool, bool]:
+            trials = [t for variant in variants for t in self.result.trials_of(variant, case)]
+            failed = any(not t.passed and not t.error for t in trials)
+            return case not in worse, not failed, not any(t.error for t in trials)
+
+        return [
+            (case, {variant: self.result.trials_of(variant, case) for variant in variants})
+            for case in sorted(self.result.cases, key=rank)
+        ]
 
 
 async def _sees_all(person: SignedIn) -> None:
@@ -23,33 +66,37 @@ async def _sees_all(person: SignedIn) -> None:
         raise HTTPException(403, "This page draws on everybody's runs, which you may not see.")
 
 
-router = APIRouter(include_in_schema=False, dependencies=[Depends(_sees_all)])
+router = APIRouter(dependencies=[Depends(_sees_all)])
 
 
 @router.get("/evals")
 async def evals(request: Request, service: Served, number: Number = 1) -> Response:
-    found = await list_evals(service.store, limit=number * EVALS_PAGE + 1)
-    found = found[(number - 1) * EVALS_PAGE :]
-    more = len(found) > EVALS_PAGE
-    return await page(request, "evals.html", evals=found[:EVALS_PAGE], number=number, more=more)
+    heads, damaged = await storage.read_heads(service.store)
+    shown = heads[(number - 1) * EVALS_PAGE : number * EVALS_PAGE]
+    reports = [await Report.of(service.store, head, heads) for head in shown]
+    more = len(heads) > number * EVALS_PAGE
+    return await page(
+        request, "evals.html", reports=reports, damaged=damaged, number=number, more=more
+    )
 
 
 @router.get("/evals/{eval_id}")
 async def one_eval(
     request: Request, service: Served, eval_id: str, tag: str = "", variant: str = ""
 ) -> Response:
-    try:
-        whole = await read_eval(service.store, eval_id)
-    except UsageError:
-        raise HTTPException(404, "There is no such eval. Choose one from the list.") from None
-    return await page(
-        request,
-        "eval.html",
-        result=whole.tagged(tag) if tag else whole,
-        tags=sorted({tag for case in whole.cases.values() for tag in case.tags}),
-        tag=tag,
-        chosen=variant if variant in whole.variants else "",
-    )
+    heads, damaged = await storage.read_heads(service.store)
+    found = [head for head in heads if head.id.startswith(eval_id)]
+    if eval_id in damaged:
+        raise HTTPException(409, "This eval's record is damaged. Run its suite again.")
+    if len(found) != 1:
+        raise HTTPException(404, "There is no such eval. Choose one from the list.")
+    tags = sorted({name for case in found[0].cases.values() for name in case.tags})
+    tag = tag if tag in tags else ""
+    report = await Report.of(service.store, found[0], heads, tag)
+    if report.progress == "running" or "sureloop-seen" in request.headers:
+        await live(request, report.progress, len(report.result.trials))
+    chosen = variant if variant in report.result.variants else ""
+    return await page(request, "eval.html", report=report, tags=tags, tag=tag, chosen=chosen)
 
 
 async def _batch(
@@ -84,11 +131,11 @@ async def pattern(
     detail: str = "",
     number: Number = 1,
 ) -> Response:
-    runs = await service.store.find(batch)
+    groups = await group_runs(service.store, batch)
     if kind == "status":
-        runs = [run for run in runs if (run.status, run.reason or "") == (name, detail)]
+        runs = groups.by_status.get((name, detail or None), [])
     else:
-        runs = [run for run in runs if detail in run.outcomes.get(name, ())]
+        runs = list(groups.by_call.get((name, detail), {}).values())
     return await page(
         request,
         "pattern.html",

@@ -1,10 +1,11 @@
 """Evals in a store, beside the runs. An eval's trials are a collection of records of their own."""
 
 from dataclasses import replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from sureloop import Run
 from sureloop.errors import RunBusy, StoreError, UsageError
 from sureloop.evals.results import MIN_SCORED, Eval, Trial
 from sureloop.lowlevel import Store, StoreSpec, open_store
@@ -84,6 +85,17 @@ async def progress_of(store: Store, result: Eval) -> Progress:
         return "running"
     await claim.release()
     return "interrupted" if len(result.trials) + result.damaged < result.planned else "partial"
+
+
+async def trial_of(store: Store, run: Run[Any]) -> tuple[Eval, Trial | None] | None:
+    """The eval that made a top-level run, if one did, and its trial once that has ended."""
+    word, _, rest = (run.conversation or "").partition(" ")
+    heads = (await read_heads(store))[0] if word == "eval" else []
+    for head in heads:
+        if rest.startswith(f"{head.id} "):
+            result = await with_trials(store, head)
+            return result, next((trial for trial in result.trials if run.id in trial.runs), None)
+    return None
 
 
 async def read_heads(store: Store) -> tuple[list[Eval], list[str]]:
