@@ -291,7 +291,7 @@ async def admission(review: Review) -> Admitted:
         effect=tool.effect,
         key=review.key,
         fingerprints=review.fingerprints or None,
-        exact=review.exact or None,
+        exact=review.exact if review.fingerprints else None,
         once=review.once,
         guarded=bool(tool.approver) or None,
         guards=guards_of(tool) or None,

@@ -32,7 +32,9 @@ class Write:
 
     def surely_equals(self, other: IndexedCall) -> bool:
         """Of a call that shares a fingerprint with this one."""
-        return (self.exact and other.exact) or other.arguments == digest(self.arguments)
+        if other.exact is None:  # Format 1 did not record this, and its fingerprints were looser.
+            return self.exact and other.arguments == digest(self.arguments)
+        return self.exact and other.exact
 
 
 @dataclass(frozen=True)

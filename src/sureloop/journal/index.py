@@ -123,7 +123,7 @@ class IndexedCall:
     """A call, with what the duplicate check needs to know of it."""
 
     call: Call
-    exact: bool = False
+    exact: bool | None = None
     arguments: str = ""  # A hash of the arguments as they were given.
     expires_at: float | None = None
     duplicate_of: str | None = None
@@ -132,7 +132,7 @@ class IndexedCall:
     def of(call: CallState) -> "IndexedCall":
         if not (admitted := call.admitted):
             return IndexedCall(call.view())
-        exact, arguments = bool(admitted.exact), digest(call.arguments)
+        exact, arguments = admitted.exact, digest(call.arguments)
         return IndexedCall(call.view(), exact, arguments, call.expires_at, admitted.duplicate_of)
 
     def encode(self) -> str:
