@@ -61,7 +61,7 @@ async def test_no_trial_is_left_for_a_server_or_a_person(store):
     own = agent.using(store=store)
     await evaluate(suite_of(Case(REFUND.request, status="waiting"), agent=own))
     assert await own.runs() == []
-    assert [run.status for run in await own.store.find(Query())] == ["cancelled"]
+    assert [run.status for run in await own.store.find(Query(any_sandbox=True))] == ["cancelled"]
 
 
 async def test_concurrency_is_bounded():

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -20,18 +20,23 @@ from pydantic import (
 )
 
 from sureloop import Call, Run
+from sureloop import events as ev
 from sureloop.errors import UsageError
 from sureloop.events import Outcome, Status
 from sureloop.lowlevel import MAX_TEXT_CHARS, Invalid, parse
-from sureloop.text import is_id, shorten
+from sureloop.text import as_text, is_id, shorten
 
-# What each scripted decision can close.
+# The kinds of wait that each scripted decision applies to.
 DECIDES = {
-    "approve": "approval",
-    "reject": "approval",
-    "answer": "handoff",
-    "happened": "unknown_outcome",
-    "did_not_happen": "unknown_outcome",
+    "approve": ("approval",),
+    "always": ("approval",),
+    "reject": ("approval",),
+    "answer": ("handoff", "timer"),
+    "happened": ("unknown_outcome",),
+    "did_not_happen": ("unknown_outcome",),
+    "complete": ("external",),
+    "fail": ("external",),
+    "steer": ("approval", "handoff", "timer"),
 }
 _SCRIPTED = {"approved": "approve", "rejected": "reject", "answered": "answer"}
 
@@ -45,15 +50,45 @@ def _keyword(value: Any) -> Any:
     return re.sub(r"[\s-]+", "_", value.strip().lower()) if isinstance(value, str) else value
 
 
+class ScriptedDecision(NamedTuple):
+    """What a case writes as "VERB by NAME: TEXT", of which only the verb is always there."""
+
+    verb: str
+    by: str | None
+    text: str
+
+    @classmethod
+    def read(cls, written: str) -> "ScriptedDecision":
+        head, _, text = written.partition(":")
+        verb, *by = re.split(r"\s+by\s+", head.strip(), maxsplit=1, flags=re.IGNORECASE)
+        verb = _SCRIPTED.get(_keyword(verb), _keyword(verb))
+        if verb not in DECIDES or (verb in ("answer", "fail", "steer") and not text.strip()):
+            raise ValueError(
+                'give "approve", "always", "reject", "reject: WHY", "answer: TEXT", "happened", '
+                '"did_not_happen", "complete", "complete: RESULT", "fail: WHY" or "steer: TEXT"'
+            )
+        decision = cls(verb, by[0] if by else None, text.strip())
+        if verb in ("approve", "always") and "{" in text and not isinstance(decision.value, dict):
+            raise ValueError('write an edit as a JSON object, as in approve: {"cents": 800}')
+        return decision
+
+    @property
+    def value(self) -> Any:
+        """The text as JSON, if that is what it is."""
+        try:
+            return parse(self.text)
+        except Invalid:
+            return self.text or None
+
+    def __str__(self) -> str:
+        by, text = f" by {self.by}" if self.by else "", f": {self.text}" if self.text else ""
+        return f"{self.verb}{by}{text}"
+
+
 def _decision(text: str) -> str:
-    verb, colon, said = text.partition(":")
-    verb = _SCRIPTED.get(_keyword(verb), _keyword(verb))
-    if verb not in DECIDES or (verb == "answer" and not said.strip()):
-        raise ValueError(
-            'give "approve", "reject", "reject: WHY", "answer: TEXT", "happened" '
-            'or "did_not_happen"'
-        )
-    return f"{verb}{colon}{said}"
+    decision = ScriptedDecision.read(text)
+    # A case's default id is made from this, so the text after the colon stays as it was typed.
+    return str(decision._replace(text="")) + "".join(text.partition(":")[1:])
 
 
 def is_same_value(expected: Any, actual: Any) -> bool:
@@ -104,6 +139,7 @@ class Case(BaseModel):
     tags: _Texts = ()
     user: str | None = None
     metadata: Any = None
+    untrusted: bool = False  # A stranger wrote the request.
     world: Callable[[Path], Any] | None = None  # In place of the suite's.
     decisions: str | tuple[str, ...] = ()  # One for all waits of its kind, or a list in order.
     by: str = "eval"  # Who decides.
@@ -151,12 +187,10 @@ class Case(BaseModel):
     def from_runs(cls, *runs: Run[Any]) -> Self:
         """A case that expects what these turns of one conversation did."""
         calls = [call for run in runs for call in all_calls(run)]
-        decided = sorted((d for call in calls for d in call.decisions), key=lambda d: d.at)
-        decisions = [
-            _SCRIPTED.get(d.decision, d.decision)
-            + (f": {d.value}" if d.value and d.decision in ("rejected", "answered") else "")
-            for d in decided
-        ]
+        events = [event for run in runs for member in run.tree() for event in member.events]
+        decided = _decisions_in(sorted(events, key=lambda event: event.at))
+        by = next((each.by for each in decided if each.by), "eval")
+        decisions = [str(each._replace(by=None) if each.by == by else each) for each in decided]
         reads = dict.fromkeys(c.tool for c in calls if c.outcome == "ok" and not c.took_effect)
         writes = [{"tool": c.tool, "args": c.args} for c in calls if c.took_effect]
         return cls(
@@ -165,11 +199,34 @@ class Case(BaseModel):
             user=runs[-1].user,
             metadata=runs[-1].metadata or None,
             decisions=decisions,
-            by=decided[0].by if decided else "eval",
+            by=by,
+            untrusted=any(isinstance(e, ev.Started) and e.untrusted for e in events),
             # A run that stopped or failed is added so that it will one day be done.
             status="waiting" if runs[-1].status == "waiting" else "done",
             calls=[*reads, *writes],
         )
+
+
+def _decisions_in(events: list[ev.Event]) -> list[ScriptedDecision]:
+    decisions, edits = [], {}
+    for event in events:
+        match event:
+            case ev.Proposed(by=str()):
+                edits[event.call] = event.arguments
+            case ev.Decided(decision="approved"):
+                verb = "always" if event.always else "approve"
+                decisions.append(ScriptedDecision(verb, event.by, edits.pop(event.call, "")))
+            case ev.Decided():
+                said = event.value if event.decision in ("rejected", "answered") else ""
+                verb = _SCRIPTED.get(event.decision, event.decision)
+                decisions.append(ScriptedDecision(verb, event.by, said or ""))
+            case ev.Finished(via="complete"):
+                verb = "fail" if event.outcome == "error" else "complete"
+                said = "" if event.result is None else as_text(event.result)
+                decisions.append(ScriptedDecision(verb, None, said))
+            case ev.Steered() if not any(event.text == each.text for each in decisions[-1:]):
+                decisions.append(ScriptedDecision("steer", event.by, event.text))
+    return decisions
 
 
 def all_calls(run: Run[Any]) -> list[Call]:

@@ -15,11 +15,11 @@ from typing import Any
 
 from sureloop import Agent, Run
 from sureloop.errors import StoreError, SureloopError, UsageError, describe
-from sureloop.evals.cases import DECIDES, Case
+from sureloop.evals.cases import DECIDES, Case, ScriptedDecision
 from sureloop.evals.results import Score, Trial
 from sureloop.evals.scorers import Attempt
 from sureloop.evals.suite import Suite
-from sureloop.events import Corrected
+from sureloop.events import Admitted, Corrected, Pending
 from sureloop.lowlevel import Query, invoke
 from sureloop.models import Usage
 from sureloop.text import shorten
@@ -86,28 +86,47 @@ async def _play(agent: Agent[Any], case: Case, conversation: str) -> tuple[Run[A
     script = deque([case.decisions] if isinstance(case.decisions, str) else case.decisions)
     runs = []
     for text in case.request:
-        run = await agent.run(
-            text, user=case.user, conversation=conversation, metadata=case.metadata
-        )
+        options: dict[str, Any] = {"metadata": case.metadata, "untrusted": case.untrusted}
+        run = await agent.run(text, user=case.user, conversation=conversation, **options)
         while run.status == "waiting" and script:
-            verb, _, said = (part.strip() for part in script[0].partition(":"))
-            item = run.pending[0]
-            if DECIDES[verb] != item.kind:
+            decision = ScriptedDecision.read(script[0])
+            if run.pending[0].kind not in DECIDES[decision.verb]:
                 break
-            if not standing:
+            if not standing or decision.verb == "steer":
                 script.popleft()
-            if verb == "approve":
-                run = await agent.approve(run.id, item.id, by=case.by)
-            elif verb == "reject":
-                run = await agent.reject(run.id, item.id, by=case.by, reason=said)
-            elif verb == "answer":
-                run = await agent.answer(run.id, item.id, said, by=case.by)
-            else:
-                run = await agent.settle(run.id, item.id, happened=verb == "happened", by=case.by)
+            before, run = run, await _decide(agent, run, decision, case.by)
+            if run == before:  # The same person cannot make up a quorum.
+                break
         runs.append(run)
         if run.status != "done":
             break
     return tuple(runs)
+
+
+async def _decide(
+    agent: Agent[Any], run: Run[Any], decision: ScriptedDecision, by: str
+) -> Run[Any]:
+    item, verb = run.pending[0], decision.verb
+    # If the case names nobody, each further approval of a quorum is by one more person.
+    by = decision.by or (f"{by} {len(item.approved_by) + 1}" if by in item.approved_by else by)
+    if verb in ("approve", "always"):
+        edit = decision.value if isinstance(decision.value, dict) else None
+        return await agent.approve(run.id, item.id, by=by, args=edit, always=verb == "always")
+    if verb == "reject":
+        return await agent.reject(run.id, item.id, by=by, reason=decision.text)
+    if verb == "answer":
+        return await agent.answer(run.id, item.id, decision.text, by=by)
+    if verb == "steer":
+        return await agent.steer(run.id, decision.text, by=by)
+    if verb in ("complete", "fail"):
+        result, error = (decision.value, None) if verb == "complete" else (None, decision.text)
+        return await agent.complete(_key_of(run, item), result, error=error)
+    return await agent.settle(run.id, item.id, happened=verb == "happened", by=by)
+
+
+def _key_of(run: Run[Any], item: Pending) -> str:
+    events = (event for member in run.tree() for event in member.events)
+    return next(e.key for e in events if isinstance(e, Admitted) and e.call == item.call)
 
 
 def _outage(run: Run[Any]) -> str | None:

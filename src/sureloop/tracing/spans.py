@@ -62,7 +62,9 @@ class Walk:
         before, pending = state.events[-1].at if state.events else event.at, state.pending
         if isinstance(event, ev.Replied | ev.Shortened) or self._model_failed(event):
             self._chat(event, before)
-        closed = state.apply(event)
+        elif isinstance(event, ev.Summarized):
+            self._summary(event, before)
+        changed = state.apply(event)
         if not self._run and (state.status == "running" or state.ended is event):
             self._begin_run(event)
         match event:
@@ -70,15 +72,17 @@ class Walk:
                 self._instructions = event.instructions
             case ev.Resumed():  # An attempt that is still open died with its driver.
                 self._end_attempts(event, "interrupted", children=False)
+            case ev.Proposed(by=None):  # A call without a model is its run's only step.
+                self._begin_step(event, 1, event.at)
             case ev.Attempted():
                 self._attempts[event.call] = self._tool(event, event.attempt)
-            case ev.Retrying() | ev.Finished() | ev.HandedOff():
+            case ev.Retrying() | ev.Finished() | ev.HandedOff() | ev.Suspended():
                 self._end_attempt(event)
             case ev.Corrected() if self._step:
                 self._step.error, self._step.output = "unusable_reply", event.text
         if pending or state.pending:
             self._update_waits(event)
-        if (closed and not state.open_calls) or isinstance(event, ev.Corrected):
+        if (changed and not state.open_calls) or isinstance(event, ev.Corrected):
             self._end_step(event.at)
         if self._run and state.status != "running":
             self._end_run(self._run, event)
@@ -158,7 +162,7 @@ class Walk:
 
     def _chat(self, event: ev.Event, before: float) -> None:
         reply = event.reply if isinstance(event, ev.Replied) else None
-        start = max(before, event.at - event.seconds) if isinstance(event, ev.Replied) else before
+        start = self._asked_at(event, before)
         self._model = reply.model if reply else self._model
         self._begin_step(event, self.state.steps + 1, start)
         about = {"gen_ai.operation.name": "chat", **_model(self._model)}
@@ -183,17 +187,33 @@ class Walk:
             self._instructions = None
         self._end(span, event.at)
 
+    def _asked_at(self, event: ev.Event, before: float) -> float:
+        """When the request began. Its retries were recorded after that."""
+        if not isinstance(event, ev.Replied):
+            return before
+        earlier = (each.at for each in reversed(self.state.events) if each.type != "Retried")
+        return max(next(earlier), event.at - event.seconds)
+
+    def _summary(self, event: ev.Summarized, start: float) -> None:
+        about = {"gen_ai.operation.name": "chat", "sureloop.summary": True, **_model(self._model)}
+        span = self._span(
+            "chat", "chat summary", self.run_span_id, event, **about, **_usage(event.usage)
+        )
+        span.start, span.output = start, [{"role": "assistant", "parts": [_text(event.text)]}]
+        self._end(span, event.at)
+
     def _news(self) -> list[dict[str, Any]]:
         """What the model hears for the first time. All the history each time would be quadratic."""
         turn = self.state.turns[-1] if self.state.turns else None
+        added = [{"role": "user", "parts": [_text(each.text)]} for each in self.state.unread]
         if turn and turn.calls:
             parts = [
                 {"type": "tool_call_response", "id": call.id, "response": call.result}
                 for call in turn.calls
             ]
-            return [{"role": "tool", "parts": parts}]
+            return [{"role": "tool", "parts": parts}, *added]
         text = turn.correction if turn else self.state.started.text
-        return [{"role": "user", "parts": [_text(text)]}]
+        return [{"role": "user", "parts": [_text(text)]}, *added] if text else added
 
     def _tool(self, event: ev.CallEvent, attempt: int | None) -> Span:
         call = self.state.calls[event.call]
@@ -211,11 +231,13 @@ class Walk:
         span.input = call.admitted.args if call.admitted else call.proposal.arguments
         return span
 
-    def _end_attempt(self, event: ev.Retrying | ev.Finished | ev.HandedOff) -> None:
+    def _end_attempt(self, event: ev.Retrying | ev.Finished | ev.HandedOff | ev.Suspended) -> None:
         # An outcome that no open attempt gave, such as a gate's, is a span without length.
         span = self._attempts.pop(event.call, None) or self._tool(event, None)
         if isinstance(event, ev.HandedOff):
             span.attributes["sureloop.outcome"], span.output = "handoff", event.text
+        elif isinstance(event, ev.Suspended):
+            span.attributes["sureloop.outcome"] = event.kind
         else:
             span.attributes["sureloop.outcome"] = event.outcome
             span.error = None if event.outcome == "ok" else event.outcome
@@ -240,14 +262,14 @@ class Walk:
                 span.attributes["sureloop.decision"] = event.decision
                 span.output, span.private = event.value, {"sureloop.by": event.by}
             else:
-                span.attributes["sureloop.outcome"] = self.state.calls[key[0]].outcome
+                span.attributes["sureloop.outcome"] = self.state.items[key[0]].outcome
             self._end(span, event.at)
         for key, item in now.items():
             if key not in self._waits:
                 about = {
                     "sureloop.wait": item.kind,
                     "gen_ai.tool.name": item.tool,
-                    "gen_ai.tool.call.id": item.id,
+                    "gen_ai.tool.call.id": item.call,
                 }
                 name = f"wait {item.kind}"
                 self._waits[key] = self._span("wait", name, self._step_id, event, item.id, **about)
