@@ -6,6 +6,7 @@ import pytest
 from fleet import shop
 
 from sureloop import Agent, StoreError, tool
+from sureloop.errors import HandedOver
 from sureloop.models import Planner, call
 from sureloop.stores import Query, open_store
 from sureloop.stores.copy import copy as copy_all
@@ -33,7 +34,6 @@ async def test_runs_go_on_in_the_new_store(stores):
 
     done = copy(*stores)
     assert done.returncode == 0 and "3 done, 2 waiting, 1 running" in done.stdout
-    assert "Stop using" in done.stderr
     assert await new.runs() == await old.runs()
     assert await new.store.records() == [("evals", "one", "{}")]
     assert (await new.approve(waiting.id, waiting.pending[0].id, by="bob")).status == "done"
@@ -47,15 +47,32 @@ async def test_runs_go_on_in_the_new_store(stores):
 
 async def test_a_second_copy_adds_what_is_new_and_overwrites_nothing(stores):
     old, new = (shop.agent.using(store=store) for store in stores)
-    grown, forked = await old.run("refund A"), await old.run("refund B")
+    await old.run("refund A", run_id="taken")
+    kept = await new.run("greet B", run_id="taken")
     copy(*stores)
-    for run in (grown, forked):
-        await old.cancel(run.id, by="ann")
-    kept = await new.reject(forked.id, forked.pending[0].id, by="bob")
+    added = await old.run("refund C")
     done = copy(*stores)
-    assert done.returncode == 1 and f"Run {forked.id} was left out" in done.stderr
-    assert await new.get(forked.id) == kept
-    assert [run.id for run in await new.runs(status="cancelled")] == [grown.id]
+    assert done.returncode == 1 and "Run taken was left out" in done.stderr
+    assert await new.get("taken") == kept
+    assert [run.id for run in await new.runs(status="waiting")] == [added.id]
+    assert (await old.cancel("taken", by="ann")).status == "cancelled"
+
+
+async def test_the_old_store_can_neither_drive_nor_decide_nor_revive_a_run(stores):
+    old, new = (shop.agent.using(store=store) for store in stores)
+    approved, waiting = await old.run("refund A"), await old.run("delegate B")
+    await old.approve(approved.id, approved.pending[0].id, by="bob", drive=False)
+    await copy_all(old.store, new.store)
+    with pytest.raises(HandedOver):
+        await old.resume(approved.id)
+    with pytest.raises(HandedOver):
+        await old.approve(waiting.id, waiting.pending[0].id, by="bob")
+    assert await old.recover() == []
+    assert [run.status for run in await new.recover()] == ["done"]
+    await new.delete(approved.id)
+    await copy_all(old.store, new.store)
+    assert await new.recover() == []
+    assert shop.ledger().read_text() == "refund A\n"
 
 
 async def test_nothing_is_copied_while_a_run_is_being_driven(stores):
@@ -88,15 +105,15 @@ async def test_a_copy_that_stops_half_way_starts_no_child_again(tmp_path, monkey
     )
     old, new = (top.using(store=tmp_path / name) for name in ("old.db", "new.db"))
     waiting = await old.run("Pay")
-    append = new.store.append
+    commit = new.store.commit
 
     async def fills_up(*args, **options):
         if len(await new.store.find(Query())) == fails_at:
             raise StoreError("The disk is full.")
-        return await append(*args, **options)
+        return await commit(*args, **options)
 
     with monkeypatch.context() as patch, pytest.raises(StoreError):
-        patch.setattr(new.store, "append", fills_up)
+        patch.setattr(new.store, "commit", fills_up)
         await copy_all(old.store, new.store)
     for run in await new.runs():
         await new.resume(run.id)

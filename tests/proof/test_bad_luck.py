@@ -125,7 +125,7 @@ def somebody_elses_database(path):
 def newer_store(path):
     with closing(sqlite3.connect(path)) as db:
         db.executescript(
-            f"PRAGMA application_id = {int.from_bytes(b'Sure')}; PRAGMA user_version = 2;"
+            f"PRAGMA application_id = {int.from_bytes(b'Sure')}; PRAGMA user_version = 3;"
             "CREATE TABLE runs (n)"
         )
 
@@ -136,7 +136,7 @@ def newer_store(path):
         (lambda path: path.write_text("My notes\n" * 100), "not a Sureloop store"),
         (lambda path: path.write_text("x"), "not a Sureloop store"),
         (somebody_elses_database, "not a Sureloop store"),
-        (newer_store, "its format is 2, newer than 1. Upgrade"),
+        (newer_store, "its format is 3, newer than 2. Upgrade"),
     ],
     ids=["text", "one byte", "database", "newer"],
 )

@@ -64,7 +64,7 @@ def hold(key, holder, amount, at=0, limit=None, expires=None):
 
 
 async def sql(url, statement):
-    connection = await asyncpg.connect(url)
+    connection = await asyncpg.connect(url, statement_cache_size=0)
     try:
         return await connection.fetchval(statement)
     finally:

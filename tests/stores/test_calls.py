@@ -50,7 +50,9 @@ async def test_filters_agree_with_a_plain_scan(db, search):
         "until": ([200, 280], lambda call, value: call.at < value),
     }
     for _ in range(150):
-        given = {name: rng.choice(tests[name][0]) for name in rng.sample([*tests], rng.randrange(4))}
+        given = {
+            name: rng.choice(tests[name][0]) for name in rng.sample([*tests], rng.randrange(4))
+        }
         sandbox, limit = rng.choice([None, None, "trial"]), rng.choice([None, 3, 100])
         wanted = [
             call.id
@@ -90,7 +92,9 @@ async def test_runs_are_found_by_their_text_and_by_the_calls_of_their_tree(db, s
     await add(db, "top", 1, "x", text="Pay the plumber")
     await add(db, "other", 1, "x", text="Pay rent", keep=Changes(text="Pay rent before Friday"))
     call = call_row("kid", "c", {"iban": "DE89"}, root="top", by=("ann",))
-    await keep(db, call, call_row("kid", "d", tool="mail", outcome="denied", root="top"), parent="top")
+    await keep(
+        db, call, call_row("kid", "d", tool="mail", outcome="denied", root="top"), parent="top"
+    )
     await add(db, "top", 2, "x", keep=Changes(text="All settled"))
 
     async def found(**filters):

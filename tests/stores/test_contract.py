@@ -191,7 +191,12 @@ async def test_a_huge_limit_or_offset_is_no_error(db):
 
 
 async def test_a_conversation_lists_how_far_each_run_has_come(db):
-    for id, changes in {"a": {}, "other": {"user": "bob"}, "b": {}, "c": {"status": "running"}}.items():
+    for id, changes in {
+        "a": {},
+        "other": {"user": "bob"},
+        "b": {},
+        "c": {"status": "running"},
+    }.items():
         await add(db, id, 1, "x", **{"conversation": "talk", "status": "done", **changes})
     await add(db, "b", 2, "y", "z")
     assert await db.conversation("talk", "a", None) == [("a", 1), ("b", 3), ("c", None)]

@@ -263,7 +263,7 @@ async def test_a_schema_that_holds_something_else_is_left_alone(postgres_url):
     await sql(postgres_url, "CREATE SCHEMA sureloop CREATE TABLE events (mine int)")
     with pytest.raises(StoreError, match="something other"):
         await open_store(postgres_url).read("r")
-    assert await sql(postgres_url, "SELECT to_regclass('sureloop.runs')") is None
+    assert await sql(postgres_url, "SELECT to_regclass('sureloop.summaries')") is None
 
 
 async def refusal(url):
@@ -282,13 +282,13 @@ async def test_a_wrong_password_or_database_is_named_without_the_password(postgr
 
 
 @needs_server
-async def test_an_option_that_only_libpq_knows_is_named(postgres_url):
-    message = await refusal(postgres_url + "?connect_timeout=10")
-    assert '"connect_timeout". Remove it from the URL.' in message
+async def test_an_unknown_option_is_named(postgres_url):
+    message = await refusal(postgres_url + "?colour=red")
+    assert '"colour". Remove it from the URL.' in message
 
 
 @pytest.mark.parametrize(
-    ("url", "mend"),
+    ("url", "fix"),
     [
         ("u:HUSH@HOST/db", "Check the URL and the server"),
         ("u:HUSH%40HUSH@HOST/db?lease=3", "Check the URL and the server"),
@@ -303,11 +303,12 @@ async def test_an_option_that_only_libpq_knows_is_named(postgres_url):
         ("u:HUSH@HOST/db?sslmode=perhaps", "parameter"),
         ("u:HUSH@HOST/db?lease=soon", "lease"),
         ("u:HUSH@HOST/db?lease=0", "lease"),
+        ("u:HUSH@HOST/db?connect_timeout=soon", "connect_timeout"),
     ],
 )
-async def test_a_bad_url_is_one_message_without_the_password(url, mend):
+async def test_a_bad_url_is_one_message_without_the_password(url, fix):
     with socket.socket() as nobody:  # Bound, and so ours, but not listening.
         nobody.bind(("127.0.0.1", 0))
         host = f"127.0.0.1:{nobody.getsockname()[1]}"
         message = await refusal("postgresql://" + url.replace("HOST", host))
-    assert mend in message and "HUSH" not in message
+    assert fix in message and "HUSH" not in message

@@ -23,7 +23,9 @@ async def test_totals_and_limits_agree_with_a_plain_sum(db):
         assert found.total == sum(each.amount for each in live.values())
         assert found[1:] in ([(r.at, r.holder) for r in live.values()] or [(None, None)])
         expires = rng.choice([None, now + 5, now + 40])
-        new = hold("k", holder, rng.choice(["0", "0.1", "0.7"]), now, rng.choice([3, None]), expires)
+        new = hold(
+            "k", holder, rng.choice(["0", "0.1", "0.7"]), now, rng.choice([3, None]), expires
+        )
         attempt = add(db, "r", seq, "x", keep=Changes(reservations=[new]))
         if new.limit and found.total + new.amount > new.limit:
             with pytest.raises(OverLimit):

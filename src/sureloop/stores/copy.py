@@ -5,6 +5,7 @@ A copy that is cut off therefore leaves a run live in neither store, and never i
 completes the handover.
 """
 
+import asyncio
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -67,6 +68,7 @@ async def transfer(source: SQLStore, target: SQLStore, *, backup: bool = False) 
     # Reservations come first, so that no run goes on in the target without them.
     await _copy_reservations(source, target)
     for tree in await _trees(source):
+        await asyncio.sleep(0)
         for run in tree:
             await _copy_run(source, target, target_id, run.id, copied, backup)
     known = {(collection, key) for collection, key, _ in await target.records()}

@@ -83,8 +83,8 @@ class PostgresStore(SQLStore):
 
     async def commit(self, commit: Commit, claim: Claim | None = None) -> bool:
         run = {"id": commit.run_id, "seq": commit.seq + len(commit.events) - 1}
-        for columns in filter(None, (commit.run, commit.custody)):
-            run |= columns._asdict()
+        for columns in (commit.run, commit.custody):
+            run |= columns._asdict() if columns else {}
         parts = {
             "calls": _calls(commit.entries),
             "reservations": commit.reservations,

@@ -56,6 +56,7 @@ class Server:
 
     address: Address
     reached: bool = False
+    prepared: bool = False
     pooled: bool = False  # A pooler such as PgBouncer shares its sessions with other clients.
     has_unindexed: bool = False
 
@@ -96,7 +97,11 @@ class Server:
     async def _prepare(self, connection: Any, shared: bool) -> None:
         if (encoding := connection.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
             raise self._unusable(f"its encoding is {encoding}. Use a database in UTF8.")
-        await connection.execute(PREPARE if shared else f"{PREPARE}; {SESSION}")
+        if not self.prepared:
+            await connection.execute(PREPARE)
+            self.prepared = True
+        if not shared:
+            await connection.execute(SESSION)
         version = await connection.fetchval("SELECT version FROM sureloop.format")
         if version > FORMAT:
             raise self._unusable(f"its format is {version}, newer than {FORMAT}. Upgrade Sureloop.")

@@ -30,9 +30,8 @@ class RunRow(NamedTuple):
 
     @classmethod
     def of(cls, run: Summary) -> "RunRow":
-        changing = (run.status, run.waiting, run.due, run.notify, dumps(run).decode())
         fixed = (run.agent, run.user, run.conversation, run.parent, run.created, run.sandbox)
-        return cls(*changing, *fixed)
+        return cls(run.status, run.waiting, run.due, run.notify, dumps(run).decode(), *fixed)
 
 
 SUMMARY_COLUMNS = "summary, n, waiting, notify, sandbox"

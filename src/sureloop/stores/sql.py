@@ -138,7 +138,7 @@ class SQLStore(Store):
         changes: Changes = NO_CHANGES,
     ) -> bool:
         if rows:
-            commit = Commit(run_id, seq, rows, summary and RunRow.of(summary))
+            commit = Commit(run_id, seq, rows, RunRow.of(summary) if summary else None)
             entries, text = [Entry.of(call) for call in changes.calls], changes.text or ""
             if summary and seq == 1 and not text.startswith(summary.text):
                 text = f"{summary.text}\n{text}"
@@ -159,7 +159,10 @@ class SQLStore(Store):
         wanted = labels(tool=query.tool, outcome=query.outcome, by=query.by)
 
         def runs(bind: Parameters, searching: bool) -> str:
-            tests = _run_tests(bind, query)
+            # With "+ 0" a planner sorts the few matches, and does not scan in order for them.
+            few = searching or (query.due, query.notify, query.prefix) != (None, None, None)
+            number = "n + 0" if few else "n"
+            tests = _run_tests(bind, query) + bind.tests({number + " < {0}": query.before})
             if searching:
                 found = self._candidates(bind, phrases, [] if phrases else wanted)
                 tests.append(
@@ -167,9 +170,7 @@ class SQLStore(Store):
                     f" CROSS JOIN (SELECT 1 AS own UNION ALL SELECT 0) AS sides"
                     f" WHERE (own = 1 OR root <> run_id) AND {found})"
                 )
-            # With "+ 0" a planner sorts the few matches, and does not scan in order for them.
-            few = searching or (query.due, query.notify, query.prefix) != (None, None, None)
-            return f"FROM sureloop.summaries WHERE {_all(tests)} ORDER BY n {'+ 0' * few} DESC"
+            return f"FROM sureloop.summaries WHERE {_all(tests)} ORDER BY {number} DESC"
 
         def matches(bind: Parameters) -> str:
             tests = [self._contains(bind, phrases)] if phrases else []
@@ -203,7 +204,9 @@ class SQLStore(Store):
             return []
         phrases = phrases_of(query.text or "")
         wanted = labels(tool=query.tool, outcome=query.outcome, by=query.by)
-        wanted += labels(user=query.user, agent=query.agent, sandbox=query.sandbox or "")
+        wanted += labels(user=query.user, agent=query.agent, sandbox=query.sandbox)
+        if not (phrases or wanted):
+            wanted = labels(sandbox="")
 
         def calls(bind: Parameters, searching: bool) -> str:
             period = {"at >= {0}": query.since, "at < {0}": query.until}
@@ -229,7 +232,8 @@ class SQLStore(Store):
             "SELECT (SELECT data FROM sureloop.calls WHERE n = c.n) FROM"
             " (SELECT n, agent, root_agent, user_id, sandbox, tool, outcome, deciders {}) AS c"
         )
-        return [row[0] for row in await self._search(select, calls, matches, query, _RECENT_CALLS)]
+        recent = _RECENT_CALLS * (1 if phrases else 4)  # Checking text takes longer.
+        return [row[0] for row in await self._search(select, calls, matches, query, recent)]
 
     async def _search(
         self,
@@ -339,7 +343,6 @@ def _run_tests(bind: Parameters, query: Query) -> list[str]:
             "due <= {0} AND moved_to IS NULL": query.due,
             "notify <= {0} AND moved_to IS NULL": query.notify,
             "sandbox = {0}": query.sandbox,
-            "n < {0}": query.before,
         }
     )
     flags = {

@@ -8,7 +8,6 @@ Long queries and bulk changes run on another thread, with a connection of their 
 import asyncio
 import atexit
 import contextlib
-import math
 import os
 import sqlite3
 import threading
@@ -19,8 +18,9 @@ from sqlite3 import Connection
 from typing import Any, TypeVar
 
 from sureloop import clock
-from sureloop.concurrency import in_thread, resolve_all, spawn
+from sureloop.concurrency import resolve_all, spawn
 from sureloop.errors import StoreError
+from sureloop.stores import sqlite_erase as erase
 from sureloop.stores import sqlite_file, sqlite_search
 from sureloop.stores import sqlite_tables as tables
 from sureloop.stores.base import Claim, Reservation, Reserved
@@ -57,14 +57,15 @@ class SQLiteStore(SQLStore):
 
     def __init__(self, place: str) -> None:
         super().__init__(place)
-        # One lock each for the thread's connection, the sync and the rest, taken in that order.
-        self._bulk, self._syncer, self._mutex = threading.Lock(), threading.Lock(), threading.Lock()
+        # These locks are taken in this order.
+        self._bulk = threading.RLock()  # For opening, and for the thread's connection.
+        self._syncer = threading.Lock()
+        self._mutex = threading.Lock()  # For the event loops' connection, and for the rest.
         self._database: Database | None = None
         self._claims: FileLocks | None = None
         self._unsynced: list[asyncio.Future[StoreError | None]] = []
         self._syncing = self._indexing = False
         self._queued = 0.0  # Roughly, how many batches this process has left for search to index.
-        self._deadline = [math.inf]
         self._opened = contextlib.ExitStack()
         # At exit `_disconnect` closes it instead, since a thread may still be at work.
         weakref.finalize(self, self._opened.close).atexit = False
@@ -93,7 +94,7 @@ class SQLiteStore(SQLStore):
 
     async def reserved(self, key: str, now: float, but: str = "") -> Reserved:
         def read(db: Connection) -> Reserved:
-            with transaction(db, "DEFERRED"), self._time_limit():
+            with transaction(db, "DEFERRED"), self._time_limit(db):
                 return tables.reserved(db, key, now, but)
 
         def catch_up(db: Connection) -> Reserved:
@@ -106,24 +107,19 @@ class SQLiteStore(SQLStore):
             return await self._write(catch_up, bulk=True)
 
     async def merge(self, reservations: Sequence[tuple[Reservation, int]]) -> None:
-        await self._write(lambda db: [tables.reserve(db, *one) for one in reservations], bulk=True)
+        await self._write(lambda db: tables.merge(db, reservations), bulk=True)
 
     async def delete(
         self, run_ids: Sequence[str], reservations: Sequence[Reservation] = ()
     ) -> None:
-        def empty_log(db: Connection) -> None:
-            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                busy = sqlite3.OperationalError()
-                busy.sqlite_errorcode = sqlite3.SQLITE_BUSY
-                raise busy
-
         await self._write(lambda db: tables.delete(db, run_ids, reservations), bulk=True)
         try:
-            await self._on_thread(empty_log)
+            if pages := await self._on_thread(lambda db: erase.find_pages(db, self._open())):
+                await self._on_thread(lambda db: erase.clear_pages(db, self._open(), pages))
         except StoreError as error:
             raise StoreError(
-                f"The runs are deleted, but their text is still in {self.place}-wal until the"
-                f" next delete, or until every program has closed the store. {error}"
+                "The runs are deleted, but their text is still in the store's files until the "
+                f"next delete. {error}"
             ) from None
 
     async def snapshot(self, path: str) -> None:
@@ -141,7 +137,7 @@ class SQLiteStore(SQLStore):
             return db.execute(tables.translate(sql), values).fetchall()
 
         def fetch_quickly(db: Connection) -> list[Any]:
-            with self._time_limit():
+            with self._time_limit(db):
                 return fetch(db)
 
         if "has_phrases" not in sql:  # The time limit cannot stop that function.
@@ -164,10 +160,7 @@ class SQLiteStore(SQLStore):
             self._queued += len(entry.data) / sqlite_search.BATCH_CHARS
         if entries and self._queued >= 1 and not self._indexing:
             self._indexing, self._queued = True, 0
-            try:
-                spawn(self._index_queue)
-            except RuntimeError:  # No thread can be started now, so a later batch will do it.
-                self._indexing = False
+            _spawn_or_run(self._index_queue)
 
     def _index_queue(self) -> None:
         def batch(db: Connection) -> bool:
@@ -177,7 +170,10 @@ class SQLiteStore(SQLStore):
 
         try:
             with contextlib.suppress(sqlite3.Error, OSError, StoreError):  # The calls stay queued.
-                while self._in_bulk(batch, if_open=True):
+                while True:
+                    with self._bulk:  # It must not open a store that has just been closed.
+                        if not (self._database and self._in_bulk(batch)):
+                            return
                     time.sleep(0.005)  # Let other writers in.
         finally:
             self._indexing = False
@@ -194,15 +190,17 @@ class SQLiteStore(SQLStore):
         return await (self._on_thread if bulk else self._on_loop)(commit)
 
     @contextlib.contextmanager
-    def _time_limit(self) -> Iterator[None]:
+    def _time_limit(self, db: Connection) -> Iterator[None]:
+        """Only for reads. A statement that is stopped may have committed already."""
+        deadline = time.monotonic() + QUICK_SECONDS
         if self.place != MEMORY:  # That has only one connection.
-            self._deadline[0] = time.monotonic() + QUICK_SECONDS
+            db.set_progress_handler(lambda: time.monotonic() > deadline, 250)
         try:
             yield
         except sqlite3.OperationalError as error:
             raise _TooSlow if code_of(error) == sqlite3.SQLITE_INTERRUPT else error from None
         finally:
-            self._deadline[0] = math.inf
+            db.set_progress_handler(None, 0)
 
     async def _on_loop(self, work: Callable[[Connection], T]) -> T:
         async def attempt() -> T:
@@ -215,15 +213,13 @@ class SQLiteStore(SQLStore):
         return await self._retrying(attempt)
 
     async def _on_thread(self, work: Callable[[Connection], T]) -> T:
-        return await self._retrying(lambda: _off_loop(lambda: self._in_bulk(work)))  # type: ignore[return-value]
+        return await self._retrying(lambda: _off_loop(lambda: self._in_bulk(work)))
 
-    def _in_bulk(self, work: Callable[[Connection], T], *, if_open: bool = False) -> T | None:
+    def _in_bulk(self, work: Callable[[Connection], T]) -> T:
         with self._bulk:
             if self.place == MEMORY:
                 with self._mutex:
                     return work(self._open().db)
-            if if_open and not self._database:
-                return None
             self._open().check_present()
             with contextlib.closing(sqlite_file.connect(self.place)) as db:
                 return work(db)
@@ -245,10 +241,9 @@ class SQLiteStore(SQLStore):
         """Only a holder of `_bulk` may find the store closed."""
         if database := self._database:
             return database
-        database, deadline = Database(self.place), self._deadline
+        database = Database(self.place)
         self._opened.callback(database.close)
         db = database.db
-        db.set_progress_handler(lambda: time.monotonic() > deadline[0], 250)
         self.has_unindexed = bool(db.execute(tables.translate(HAS_UNINDEXED)).fetchone()[0])
         (queued,) = db.execute("SELECT count(*) FROM search_queue").fetchone()
         self._queued = queued / sqlite_search.BATCH_CALLS
@@ -264,10 +259,7 @@ class SQLiteStore(SQLStore):
             self._unsynced.append(synced)
             idle, self._syncing = not self._syncing, True
         if idle:
-            try:
-                spawn(self._sync_for_all)
-            except RuntimeError:  # No thread can be started.
-                self._sync_for_all()
+            _spawn_or_run(self._sync_for_all)
         await synced
 
     def _sync_for_all(self) -> None:
@@ -307,8 +299,9 @@ class SQLiteStore(SQLStore):
 
     def _before_fork(self) -> None:
         # A child that inherited the connection would believe that it holds the parent's locks.
-        for lock in (self._bulk, self._syncer, self._mutex):
-            lock.acquire()
+        self._bulk.acquire()
+        self._syncer.acquire()
+        self._mutex.acquire()
         self._disconnect()
 
     def _after_fork(self, in_child: bool) -> None:
@@ -317,16 +310,29 @@ class SQLiteStore(SQLStore):
             if self._claims:  # Or the child would keep its parent's claims after its death.
                 self._claims.close()
             self._claims = None
-        for lock in (self._bulk, self._syncer, self._mutex):
-            lock.release()
+        self._mutex.release()
+        self._syncer.release()
+        self._bulk.release()
 
 
 async def _off_loop(job: Callable[[], T]) -> T:
+    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+    def run() -> None:
+        try:
+            resolve_all([(future, job())])
+        except Exception as error:
+            resolve_all([(future, error)])
+
+    _spawn_or_run(run)
+    return await future
+
+
+def _spawn_or_run(job: Callable[[], None]) -> None:
     try:
-        thread = in_thread(job)
+        spawn(job)
     except RuntimeError:  # No thread can be started, and slow is better than failing.
-        return job()
-    return await asyncio.wrap_future(thread)
+        job()
 
 
 _stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()

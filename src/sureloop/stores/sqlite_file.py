@@ -100,14 +100,14 @@ class Database:
 
     def __init__(self, place: str) -> None:
         self.place = place
-        self._file: FileIO | None = None
+        self.file: FileIO | None = None
         self.log: FileIO | None = None
         with contextlib.ExitStack() as opened:
             if place != MEMORY:
                 _create_private(Path(place))
                 mode = "r+" if os.access(place, os.W_OK) else "r"
-                self._file = opened.enter_context(FileIO(place, mode))
-                self._check(self._file)
+                self.file = opened.enter_context(FileIO(place, mode))
+                self._check(self.file)
             later = opened.enter_context(contextlib.ExitStack())  # Closed after the connection.
             self.db = opened.enter_context(contextlib.closing(connect(place)))
             self._prepare()
@@ -126,7 +126,7 @@ class Database:
                 " Use one path for it, or mount its whole folder.",
             )
         # The id is read twice, because another process may be closing the store just now.
-        if self._needs_log() and not self._has_log() and self._needs_log():
+        if self._needs_log() and not self.has_log() and self._needs_log():
             raise MissingLog(
                 f"Cannot use the store {self.place}: its latest changes are in a log that is"
                 f" missing. Put the -wal file from beside the original at {self.place}-wal. If"
@@ -135,9 +135,9 @@ class Database:
             )
 
     def _needs_log(self) -> bool:
-        return bool(self._file and os.pread(self._file.fileno(), 4, _ID_OFFSET) == _NEEDS_LOG)
+        return bool(self.file and os.pread(self.file.fileno(), 4, _ID_OFFSET) == _NEEDS_LOG)
 
-    def _has_log(self) -> bool:
+    def has_log(self) -> bool:
         try:
             return os.path.getsize(self.place + "-wal") > 0
         except FileNotFoundError:
@@ -151,8 +151,8 @@ class Database:
                 if (version := self._format()[0]) < FORMAT:
                     sqlite_tables.create(self.db, version)
                 self.db.execute(_SET_WHOLE)
-            if not version:  # Or the file alone would pass for a new, empty store.
-                self.db.execute("PRAGMA wal_checkpoint")
+            # Otherwise the file alone would pass for a new store, or for one of the old format.
+            self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         self._format()  # A read, which opens the log.
 
     def _format(self) -> tuple[int, bool]:
@@ -170,22 +170,22 @@ class Database:
 
     def require_log(self, db: sqlite3.Connection) -> None:
         """After a commit, record in the file that it needs its log."""
-        if not self._file or self._needs_log():
+        if not self.file or self._needs_log():
             return
         # Under the write lock, no checkpoint can take the usual id out of the log meanwhile.
         with transaction(db):
-            if self._has_log():
+            if self.has_log():
                 db.execute(_SET_WHOLE)
-                os.pwrite(self._file.fileno(), _NEEDS_LOG, _ID_OFFSET)
+                os.pwrite(self.file.fileno(), _NEEDS_LOG, _ID_OFFSET)
                 try:
                     db.commit()
                 except sqlite3.Error:
-                    os.pwrite(self._file.fileno(), _WHOLE, _ID_OFFSET)
+                    os.pwrite(self.file.fileno(), _WHOLE, _ID_OFFSET)
                     raise
 
     def check_present(self) -> None:
         """Raise if the file or its log has been removed, so that commits would be lost."""
-        for file in filter(None, (self._file, self.log)):
+        for file in filter(None, (self.file, self.log)):
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
                     continue

@@ -98,11 +98,12 @@ def candidates(bind: Parameters, phrases: list[str], labels: list[str]) -> str:
             segments (s) AS (
                 SELECT max(segment) FROM search_terms
                 UNION ALL SELECT s - 1 FROM segments WHERE s > 0),
-            places (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM places WHERE i < {_BLOCK - 1})
-        SELECT block * {_BLOCK} + i FROM (
+            eight (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM eight WHERE i < 7)
+        SELECT block * {_BLOCK} + byte.i * 8 + bit.i FROM (
             SELECT block, bits {bits} AS found FROM segments CROSS JOIN search_terms AS t
             WHERE segment = s AND term = {first} LIMIT -1 OFFSET 0)
-        CROSS JOIN places WHERE found AND found >> i & 1
+        CROSS JOIN eight AS byte CROSS JOIN eight AS bit
+        WHERE found AND found >> byte.i * 8 & 255 AND found >> byte.i * 8 + bit.i & 1
         UNION ALL SELECT call FROM search_queue)"""
 
 

@@ -226,3 +226,8 @@ def reserve(db: Connection, new: Reservation, copied_version: int | None = None)
     row = (str(new.amount or 0), new.at, expires, copied_version or version + 1)
     db.execute("REPLACE INTO reservations VALUES (?, ?, ?, ?, ?, ?)", (new.key, new.holder, *row))
     db.execute("REPLACE INTO totals VALUES (?, ?, ?)", (new.key, str(total), now))
+
+
+def merge(db: Connection, reservations: Iterable[tuple[Reservation, int]]) -> None:
+    for reservation, version in reservations:
+        reserve(db, reservation, version)
