@@ -62,7 +62,7 @@ class Notifier:
         self._failed: dict[tuple[object, ...], list[int]] = {}
 
     def __call__(self, run: Run[Any], pending: Pending) -> None:
-        item = run.id, pending.id, pending.kind
+        item = run.id, pending.id, pending.since
         numbers = self._failed.get(item) or range(len(self._channels))
         with ThreadPoolExecutor(len(numbers)) as pool:
             causes = pool.map(lambda n: self._send(self._channels[n], run, pending), numbers)
@@ -81,7 +81,7 @@ class Notifier:
         title = f"{_inert(pending.tool)} {_NEEDS.get(pending.kind, 'asks for a person')}"
         user = f" for {run.user}" if run.user else ""
         texts = [
-            getattr(pending, "summary", None),
+            pending.summary,
             pending.text if pending.kind == "handoff" else None,
             f"Run {run.id} of {run.agent}{user} is waiting.",
         ]

@@ -195,3 +195,12 @@ async def test_a_write_settled_as_having_happened_ends_done(agent, desk, monkeyp
     assert "Done for jane@co.com, as a person confirmed." in run.result()
     [mail] = desk.outbox()
     assert mail.text.startswith("Hello Jane, your basic subscription is cancelled")
+
+
+async def test_each_email_of_a_batch_is_described_and_decided_by_itself(agent, desk):
+    run = await agent.run("Remind all expired premium customers to renew")
+    bob, dana = run.pending
+    assert bob.summary.startswith("Email Bob Wilson (premium, expired")
+    await agent.reject(run.id, bob.id, by="eve")
+    await agent.approve(run.id, dana.id, by="eve", args={"message": "Come back!"})
+    assert [(mail.to, mail.text) for mail in desk.outbox()] == [("dana@co.com", "Come back!")]

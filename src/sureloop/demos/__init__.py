@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from sureloop import Agent, Run
     from sureloop.models import Model
 
-NAMES = ("support", "troubleshoot", "orders", "triage")
+NAMES = ("support", "payables", "troubleshoot", "orders", "triage")
 VARIANTS = ("faults", "writes")  # The options that can follow a name, as in "orders+writes".
 
 
@@ -46,6 +46,9 @@ class Demo:
     async def cases(self, agent: "Agent[Any]", say: Callable[[str], object]) -> bool:
         """Run any fixed cases, reporting line by line. False if one did not go as expected."""
         return True
+
+    async def deliver_results(self, agent: "Agent[Any]") -> None:
+        """Play the outside service that calls back with the results of deferred calls."""
 
     def present(self, run: "Run[Any]") -> str | None:
         """Plain text to show in place of the run's output, if the demo has its own."""

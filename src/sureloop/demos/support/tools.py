@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from sureloop import Context, NotFound, Tool, ToolError, tool
+from sureloop import Approval, Context, NotFound, Tool, ToolError, tool
 from sureloop.demos.support.service import (
     Action,
     Customer,
@@ -40,7 +40,7 @@ Message = Annotated[str, AfterValidator(_not_blank)]
 
 @tool(effect="read")
 def search_users(
-    ctx: Context, text: str = "", plan: Plan | None = None, status: Status | None = None
+    ctx: Context[Desk], text: str = "", plan: Plan | None = None, status: Status | None = None
 ) -> str:
     """List customers by plan, status or name.
 
@@ -56,22 +56,45 @@ def search_users(
 
 
 @tool(effect="read")
-def get_user_details(ctx: Context, email: Email) -> str:
+def get_user_details(ctx: Context[Desk], email: Email) -> str:
     """Get one customer's plan, status and dates."""
     with _desk(ctx) as desk:
         customer = desk.customer(email)
     return f"{customer.name} ({email}): {subscription(customer)}, joined on {customer.joined}."
 
 
-@tool(effect="write")
-def notify_customer(ctx: Context, email: Email, message: Message) -> str:
+def _describe_email(ctx: Context[Desk], args: Any) -> str:
+    return f"Email {_who(ctx, args.email)}"
+
+
+def _describe_change(ctx: Context[Desk], args: Any) -> str:
+    if args.action in ("cancel", "renew"):
+        return f"{args.action.capitalize()} the subscription of {_who(ctx, args.email)}"
+    return f"Switch to the {args.action.removeprefix('switch_to_')} plan: {_who(ctx, args.email)}"
+
+
+def _who(ctx: Context[Desk], email: str) -> str:
+    try:
+        customer = ctx.deps.customer(email)
+    except UnknownCustomer:
+        return f"{email}, who is not a customer"
+    return f"{customer.name} ({subscription(customer)})"
+
+
+# Independent, so that rejecting one email of a batch does not hold back the others.
+@tool(
+    effect="write",
+    approval=Approval(describe=_describe_email, editable=["message"]),
+    independent=True,
+)
+def notify_customer(ctx: Context[Desk], email: Email, message: Message) -> str:
     """Send one customer an email, when asked to tell, remind or notify them."""
     with _desk(ctx) as desk:
         return f"Email sent to {desk.send(email, message).name} ({email})."
 
 
-@tool(effect="idempotent")
-def update_subscription(ctx: Context, email: Email, action: Action) -> str:
+@tool(effect="idempotent", approval=Approval(describe=_describe_change))
+def update_subscription(ctx: Context[Desk], email: Email, action: Action) -> str:
     """Cancel, renew, upgrade or downgrade one customer's subscription."""
     with _desk(ctx) as desk:
         customer = desk.update(email, action, key=ctx.key)
@@ -87,7 +110,7 @@ def subscription(customer: Customer) -> str:
 
 
 @contextmanager
-def _desk(ctx: Context) -> Iterator[Desk]:
+def _desk(ctx: Context[Desk]) -> Iterator[Desk]:
     """Both of the service's refusals mean that nothing changed, which the runtime must be told."""
     try:
         yield ctx.deps

@@ -1,0 +1,80 @@
+"""Two reads, and one payment that carries every control."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from sureloop import Approval, Budget, Context, Deferred, Denied, NotFound, Tool, tool
+from sureloop.demos.payables.service import INBOX, ORDERS, VENDORS, Books, dollars
+
+Invoice = Annotated[str, Field(pattern=r"^I-[0-9]{3}$")]
+Account = Annotated[str, Field(pattern=r"^[A-Z]+-[0-9]+$")]
+
+
+@tool(effect="read", untrusted=True)  # Anybody can send us an email.
+def read_email(invoice: Invoice) -> str:
+    """Read the email that came with an invoice. It gives the amount and the purchase order."""
+    if invoice not in INBOX:
+        raise NotFound(f"There is no invoice {invoice}. The inbox has: {', '.join(INBOX)}.")
+    return INBOX[invoice]
+
+
+@tool(effect="read")
+def purchase_order(number: str) -> dict[str, Any]:
+    """Look up a purchase order such as PO-1: its vendor, their account and the agreed price."""
+    if number not in ORDERS:
+        raise NotFound(f"There is no purchase order {number}. The invoice's email names it.")
+    vendor_id, cents = ORDERS[number]
+    vendor = VENDORS[vendor_id]
+    return {"vendor_id": vendor.id, "name": vendor.name, "account": vendor.account, "cents": cents}
+
+
+def known_invoice(ctx: Context[Books], args: Any) -> bool:
+    """Otherwise a made-up invoice number, or another vendor's id, would get around `once`."""
+    orders = [order for order, (vendor_id, _) in ORDERS.items() if vendor_id == args.vendor_id]
+    if not any(f" for {order}:" in INBOX.get(args.invoice, "") for order in orders):
+        raise Denied(f"Vendor {args.vendor_id} has sent no invoice {args.invoice}.")
+    return True
+
+
+def describe(ctx: Context[Books], args: Any) -> str:
+    vendor = VENDORS[args.vendor_id]
+    warning = "" if args.account == vendor.account else " This is NOT their account on file."
+    return f"Pay {vendor.name} {dollars(args.cents)} for invoice {args.invoice}.{warning}"
+
+
+@tool(
+    effect="idempotent",
+    permit=known_invoice,
+    approval=Approval(
+        describe=describe,
+        quorum=lambda ctx, args: 2 if args.cents > 500_000 else 1,
+        editable=["cents", "account"],
+    ),
+    once=lambda ctx, args: (ctx.deps.company, args.vendor_id, args.invoice),
+    budgets=[
+        Budget(
+            "daily limit for each vendor",
+            1_000_000,
+            amount=lambda ctx, args: args.cents,
+            per=lambda ctx, args: (ctx.deps.company, args.vendor_id),
+        )
+    ],
+)
+def pay(
+    ctx: Context[Books],
+    vendor_id: int,
+    invoice: Invoice,
+    cents: Annotated[int, Field(gt=0)],
+    account: Account,
+) -> str:
+    """Pay an invoice by bank transfer.
+
+    Args:
+        cents: The amount in cents, so 90000 for $900.00.
+    """
+    ctx.deps.transfer(ctx.key, invoice, cents, account)
+    raise Deferred(ref=ctx.key)  # The bank's webhook brings the result.
+
+
+TOOLS: list[Tool[..., Any]] = [read_email, purchase_order, pay]
