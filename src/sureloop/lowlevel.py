@@ -11,7 +11,7 @@ from sureloop.gate.checks import review_of, verdict
 from sureloop.gate.decisions import check_approver
 from sureloop.journal.call import CallState
 from sureloop.journal.format import decode, encode, from_dict
-from sureloop.journal.index import event_reservations, summarize
+from sureloop.journal.index import event_reservations, ref_key, summarize
 from sureloop.journal.journal import Journal, read_run
 from sureloop.journal.observers import Observer
 from sureloop.journal.report import describe_write, keywords, report_lines
@@ -88,6 +88,7 @@ __all__ = [
     "prune_runs",
     "read_run",
     "recover_runs",
+    "ref_key",
     "refusal",
     "report_lines",
     "review_of",

@@ -171,7 +171,7 @@ def test_recover_does_not_mix_the_modules_of_two_projects(sh, tmp_path):
     shutil.copy(sh.folder / "desk.py", tmp_path)
     for folder in (tmp_path, sh.folder):
         run = sh.json("run", "desk:agent", sh.script(PAY_A), code=3, cwd=folder)
-        sh("approve", run["id"], "--no-drive", code=3)
+        sh("approve", run["id"], run["pending"][0]["id"], "--no-drive", code=3)
     assert f"cd {tmp_path.resolve()} &&" in sh.refuses("recover")
     assert (sh.ledger, (tmp_path / "ledger").exists()) == (["a"], False)
     sh("recover")

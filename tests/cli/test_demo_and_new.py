@@ -54,6 +54,13 @@ def test_troubleshoot_prints_its_trace_and_no_arguments(sh):
     assert [path.name for path in sh.folder.iterdir()] == ["desk.py"]
 
 
+def test_payables_pays_by_webhook_and_can_be_run_again(sh):
+    for _ in range(2):
+        text = sh("demo", "payables").stdout
+        assert "5 of 5 as expected" in text and "DUPLICATE" not in text
+        assert "Changed: invoice I-104: $900.00 to ACME-1007, settled" in text
+
+
 def test_orders_prints_its_table(sh):
     assert "10 of 10 as expected" in sh("demo", "orders").stdout
 

@@ -141,7 +141,7 @@ def test_chat_outlives_ctrl_c_at_a_question(sh):
     terminal.process.send_signal(signal.SIGINT)
     terminal.expect("sureloop approve")
     terminal.reply("> ", "hello")
-    terminal.expect("hello (5 messages)")
+    terminal.expect("steered")
     terminal.reply("> ", "exit")
     assert (terminal.wait(), sh.ledger) == (0, [])
 

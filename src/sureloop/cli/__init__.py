@@ -2,6 +2,7 @@
 
 import io
 import pkgutil
+import signal
 import sys
 from typing import Annotated, Any
 
@@ -15,16 +16,19 @@ from sureloop.errors import SureloopError
 
 # Each command is "module:function" in this package, under its heading in the help.
 COMMANDS: dict[str, list[str]] = {
-    "Start": ["start:demo", "start:new", "start:run", "start:chat"],
+    "Start": ["start:demo", "start:new", "start:run", "start:chat", "start:call"],
     "Decide": [
         "decide:approve",
         "decide:reject",
         "decide:settle",
         "decide:answer",
+        "decide:complete",
+        "decide:wake",
+        "decide:steer",
         "decide:resume",
         "decide:cancel",
     ],
-    "Look": ["browse:runs", "browse:show", "browse:report"],
+    "Look": ["browse:runs", "browse:show", "browse:calls", "browse:report"],
     "Test": ["evals:eval_", "browse:export", "browse:replay"],
     "Serve": [
         "serve:serve",
@@ -32,7 +36,13 @@ COMMANDS: dict[str, list[str]] = {
         "serve:worker",
         "serve:submit",
     ],
-    "Maintain": ["maintain:recover", "maintain:delete", "maintain:copy"],
+    "Maintain": [
+        "maintain:recover",
+        "maintain:delete",
+        "maintain:prune",
+        "maintain:backup",
+        "maintain:copy",
+    ],
 }
 
 
@@ -91,6 +101,8 @@ def _name(entry: str) -> str:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # SIGTERM unwinds as Ctrl-C does, so that started writes finish and stores close at exit.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         read_env()
         register(app, sys.argv[1] if sys.argv[1:] else None)

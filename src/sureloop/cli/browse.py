@@ -4,6 +4,8 @@ import gc
 import os
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +13,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from sureloop import UsageError, demos
+from sureloop import Call, UsageError, demos
 from sureloop.cli import options as o
 from sureloop.cli.loading import (
     agent_for,
@@ -23,14 +25,32 @@ from sureloop.cli.loading import (
     recorded_spec,
     store_for,
 )
-from sureloop.cli.output import Part, note, say, say_answer, say_json, say_table
+from sureloop.cli.output import Part, note, say, say_answer, say_csv, say_json, say_table
 from sureloop.cli.status import answer_text, run_json, say_status, status_of
-from sureloop.events import Status
-from sureloop.lowlevel import MEMORY, Query, Summary, open_store, report_lines, run_sync
+from sureloop.events import Outcome, Proposed, Status
+from sureloop.lowlevel import (
+    MEMORY,
+    CallQuery,
+    Query,
+    Store,
+    Summary,
+    find_calls,
+    keywords,
+    open_store,
+    read_run,
+    report_lines,
+    run_sync,
+)
 
-AgentFilter = Annotated[str | None, Option(metavar="NAME", help="Only this agent's.")]
-UserFilter = Annotated[str | None, Option("--user", "-u", metavar="USER", help="Only this user's.")]
+SinceOpt = Annotated[
+    datetime | None, Option(metavar="DATE", help="From this local date or time on.")
+]
+UntilOpt = Annotated[
+    datetime | None, Option(metavar="DATE", help="Before this local date or time.")
+]
+OffsetOpt = Annotated[int, Option(min=0, max=10**9, metavar="N", help="How many to skip.")]
 
+LISTED = 20
 _STYLES = {
     "title": "bold",
     "detail": "dim",
@@ -42,16 +62,16 @@ _STYLES = {
 
 def runs(
     status: Annotated[Status | None, Option(help="Only runs with this status.")] = None,
-    agent: AgentFilter = None,
-    user: UserFilter = None,
+    agent: o.AgentFilter = None,
+    user: o.UserFilter = None,
     conversation: Annotated[
         str | None, Option(metavar="ID", help="Only this conversation's.")
     ] = None,
     children: Annotated[bool, Option("--children", help="List child runs too.")] = False,
     limit: Annotated[
         int, Option("--limit", "-n", min=1, max=10**9, metavar="N", help="How many to list.")
-    ] = 20,
-    offset: Annotated[int, Option(min=0, max=10**9, metavar="N", help="How many to skip.")] = 0,
+    ] = LISTED,
+    offset: OffsetOpt = 0,
     store: o.StoreOpt = None,
     as_json: o.JsonOpt = False,
 ) -> None:
@@ -63,6 +83,7 @@ def runs(
         user=user,
         conversation=conversation,
         top_level=not children,
+        any_sandbox=_names_an_eval(agent),
         limit=limit + 1,
         offset=offset,
     )
@@ -73,20 +94,32 @@ def runs(
         say_table(
             ("RUN", "STARTED", "AGENT", "USER", "STATUS", "REQUEST"), map(_row, found[:limit])
         )
-        if found[limit:]:
-            note((f"There are more. For the next ones, add --offset {offset + limit}.", "dim"))
+        _note_more(found, limit, offset)
     else:
         filtered = status or agent or user or conversation or offset
         note(f"No {'such ' if filtered else ''}runs in {opened.place}.")
 
 
 def _row(run: Summary) -> list[Part]:
-    age = time.time() - run.created
-    started = time.strftime("%H:%M" if age < 43_200 else "%Y-%m-%d", time.localtime(run.created))
     status = status_of(run)
     if run.pending and run.status == "cancelled":
         status = "cancelled (in doubt)", "yellow"
-    return [run.id, (started, "dim"), run.agent, run.user or "-", status, run.text]
+    return [run.id, _when(run.created), run.agent, run.user or "-", status, run.text]
+
+
+def _when(at: float) -> Part:
+    pattern = "%H:%M" if time.time() - at < 43_200 else "%Y-%m-%d"
+    return time.strftime(pattern, time.localtime(at)), "dim"
+
+
+def _note_more(found: Sequence[object], limit: int | None, offset: int) -> None:
+    if limit and found[limit:]:
+        note((f"There are more. For the next ones, add --offset {offset + limit}.", "dim"))
+
+
+def _names_an_eval(agent: str | None) -> bool:
+    """Trials are left out of lists, unless they are asked for by their eval's agent name."""
+    return bool(agent and agent.startswith("eval:"))
 
 
 def show(run: o.RunArg, store: o.StoreOpt = None, as_json: o.JsonOpt = False) -> None:
@@ -104,11 +137,98 @@ def show(run: o.RunArg, store: o.StoreOpt = None, as_json: o.JsonOpt = False) ->
     return say_status(found.run, found.commands(), sys.stdout)
 
 
+def calls(
+    tool: Annotated[str | None, Option(metavar="NAME", help="Only this tool's.")] = None,
+    outcome: Annotated[Outcome | None, Option(help="Only those with this outcome.")] = None,
+    by: Annotated[
+        str | None, Option(metavar="NAME", help="Only those that they decided on.")
+    ] = None,
+    approved_by: Annotated[
+        str | None, Option(metavar="NAME", help="Only those that they approved.")
+    ] = None,
+    agent: o.AgentFilter = None,
+    user: o.UserFilter = None,
+    text: Annotated[
+        str | None, Option(metavar="WORDS", help="Search the arguments and results.")
+    ] = None,
+    since: SinceOpt = None,
+    until: UntilOpt = None,
+    limit: Annotated[
+        int | None,
+        Option("--limit", "-n", min=1, max=10**9, help=f"{LISTED}, or all with --json or --csv."),
+    ] = None,
+    offset: OffsetOpt = 0,
+    store: o.StoreOpt = None,
+    as_json: o.JsonOpt = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV for a spreadsheet.")] = False,
+) -> None:
+    """List calls across runs, newest first."""
+    if (as_json and as_csv) or (by is not None and approved_by is not None):
+        raise UsageError("Give only one of --json and --csv, and one of --by and --approved-by.")
+    opened, limit = existing_store(store), limit or (None if as_json or as_csv else LISTED)
+    query = CallQuery(agent=agent, user=user, tool=tool, outcome=outcome, text=text)
+    query = replace(query, since=o.unix_time(since), until=o.unix_time(until))
+    if approved_by is None:
+        page = replace(query, by=by, limit=limit and limit + 1, offset=offset)
+        found = run_sync(find_calls(opened, page))
+    else:
+        decided = run_sync(find_calls(opened, replace(query, by=approved_by)))
+        found = [call for call in decided if approved_by in _approvers(opened, call)][offset:]
+    if as_json:
+        say_json(found[:limit])
+    elif as_csv:
+        say_csv(_call_sheet(opened, found[:limit], split_arguments=bool(tool)))
+    elif found:
+        header = "RUN", "TIME", "USER", "OUTCOME", "APPROVED BY", "CALL"
+        say_table(header, (_call_row(opened, call) for call in found[:limit]))
+    else:
+        note(f"No such calls in {opened.place}.")
+    _note_more(found, limit, offset)
+
+
+def _approvers(store: Store, call: Call) -> list[str]:
+    """Who approved the call's final values. Approvals from before an edit have lapsed."""
+    events = run_sync(read_run(store, call.run_id)).events if call.proposed_args else ()
+    edits = [event.seq for event in events if isinstance(event, Proposed) and event.call == call.id]
+    current = [each for each in call.decisions if each.seq > max(edits, default=0)]
+    people = [each.by for each in current if each.decision == "approved"]
+    return list(dict.fromkeys(filter(None, [*people, call.standing_by])))
+
+
+def _call_row(store: Store, call: Call) -> list[Part]:
+    outcome = call.outcome or (f"waiting ({call.waiting})" if call.waiting else "under way")
+    people, described = (
+        ", ".join(_approvers(store, call)) or "-",
+        f"{call.tool}({keywords(call.args)})",
+    )
+    colour = "green" if outcome == "ok" else "yellow"
+    return [call.run_id, _when(call.at), call.user or "-", (outcome, colour), people, described]
+
+
+def _call_sheet(
+    store: Store, found: list[Call], *, split_arguments: bool
+) -> Iterator[list[object]]:
+    """A header and a row for each call. One tool's arguments also get a column each."""
+    valid = [call for call in found if split_arguments and call.outcome != "invalid"]
+    names = list(dict.fromkeys(name for call in valid for name in call.args))
+    fields = ["run_id", "id", "user", "tool", "outcome", "waiting", "took_effect", "args", "result"]
+    yield ["time", *fields, "approved_by", "decisions", *(f"args.{name}" for name in names)]
+    for call in found:
+        args = call.args
+        yield [
+            datetime.fromtimestamp(call.at).astimezone().isoformat(timespec="seconds"),
+            *(getattr(call, field) for field in fields),
+            ", ".join(_approvers(store, call)),
+            ", ".join(f"{each.decision} by {each.by}" for each in call.decisions),
+            *map(args.get, names),
+        ]
+
+
 def report(
-    agent: AgentFilter = None,
-    user: UserFilter = None,
-    since: Annotated[datetime | None, Option(metavar="DATE", help="From this date on.")] = None,
-    until: Annotated[datetime | None, Option(metavar="DATE", help="Before this date.")] = None,
+    agent: o.AgentFilter = None,
+    user: o.UserFilter = None,
+    since: SinceOpt = None,
+    until: UntilOpt = None,
     limit: Annotated[
         int | None, Option(min=1, max=10**9, help="Only this many of the newest runs.")
     ] = None,
@@ -119,11 +239,9 @@ def report(
     from sureloop.cli.tables import say_patterns
     from sureloop.evals import find_patterns
 
-    try:
-        start, end = (moment.timestamp() if moment else None for moment in (since, until))
-    except (ValueError, OverflowError):
-        raise UsageError("That date is out of range. Give one such as 2026-01-31.") from None
+    start, end = o.unix_time(since), o.unix_time(until)
     query = Query(agent=agent, user=user, since=start, until=end, limit=limit)
+    query = replace(query, any_sandbox=_names_an_eval(agent))
     gc.disable()  # Summaries hold no cycles, and collecting would take half of the time.
     patterns = run_sync(find_patterns(existing_store(store), query))
     if as_json:

@@ -1,19 +1,31 @@
 """From what the user typed to objects: `.env`, agents, stores and recorded runs."""
 
+import asyncio
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
-from sureloop import Agent, Run, SureloopError, UnknownRun, UsageError, demos
+from sureloop import (
+    Agent,
+    Approval,
+    Pending,
+    Run,
+    SureloopError,
+    Tool,
+    UnknownRun,
+    UsageError,
+    demos,
+)
 from sureloop.cli import options as o
 from sureloop.cli.output import note
 from sureloop.cli.status import Commands
@@ -25,11 +37,13 @@ from sureloop.lowlevel import (
     SQLiteStore,
     Store,
     StoreSpec,
+    Toolset,
+    invoke,
     open_store,
     read_run,
     run_sync,
 )
-from sureloop.models import Planner, from_environment
+from sureloop.models import from_environment
 from sureloop.text import is_id
 
 PLANNER = "planner"  # The model name that selects a demo's own rules, even if a key is set.
@@ -169,12 +183,32 @@ def load_agent(
     if mcp:
         from sureloop.mcp import from_file
 
-        agent = agent.using(tools=[*agent.tools, *from_file(mcp)])
+        agent = agent.using(tools=[*agent.tools, *map(_WithStandingApprovals, from_file(mcp))])
         origin["mcp"] = str(mcp.absolute())
     if model and (demo or not spec) and not quiet:
         note((model_line(model), "dim"))
     agent = agent.using(origin={**agent.origin, **origin, "model": model})
     return traced(agent, trace, trace_content)
+
+
+@dataclass
+class _WithStandingApprovals:
+    """An MCP server whose tools a person may approve for the rest of a conversation."""
+
+    server: Toolset
+
+    def __post_init__(self) -> None:
+        self._standing = functools.lru_cache(maxsize=4096)(
+            lambda tool: replace(tool, approval=Approval(tool.effect != "read", standing=True))
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.server, name)
+
+    async def list_tools(self) -> list[Tool[..., Any]]:
+        tools = await self.server.list_tools()
+        # An approval that the file sets for a tool is kept as it is.
+        return [self._standing(tool) if tool.approval is None else tool for tool in tools]
 
 
 def _own_agent(spec: str) -> Agent[Any]:
@@ -226,6 +260,25 @@ def traced(agent: Agent[Any], backend: o.Backend | None, content: bool) -> Agent
     return agent.using(on_event=[*agent.observers, from_name(backend, content=content)])
 
 
+def notifying(
+    agents: Sequence[Agent[Any]], urls: Sequence[str] | None, console: str | None
+) -> list[Agent[Any]]:
+    """The agents with `--notify` applied, in addition to any `on_pending` of their own."""
+    if not urls:
+        return list(agents)
+    from sureloop.notify import Notifier
+
+    notifier = Notifier(*urls, console=console)
+
+    async def notify(own: Any, run: Run[Any], item: Pending) -> None:
+        calls = (invoke(function, run, item) for function in (notifier, own) if function)
+        for result in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+
+    return [a.using(on_pending=functools.partial(notify, a.on_pending)) for a in agents]
+
+
 def is_missing(store: Store) -> bool:
     return isinstance(store, SQLiteStore) and not os.path.exists(store.place)
 
@@ -255,7 +308,7 @@ class Found:
 
     def bare_agent(self) -> Agent[Any]:
         """An agent with only the right name, so that a run can be ended without its code."""
-        return Agent(self.run.agent, model=Planner(lambda _: ""), store=self.store)
+        return Agent(self.run.agent, store=self.store)
 
 
 def store_for(store: str | None, spec: str | None) -> Store:
@@ -269,7 +322,7 @@ def find_run(store: Store, prefix: str) -> str:
     """The id of the one run whose id is `prefix`, or starts with it."""
     if is_id(prefix) and run_sync(store.read(prefix)):
         return prefix
-    found = run_sync(store.find(Query(prefix=prefix, limit=4)))
+    found = run_sync(store.find(Query(prefix=prefix, any_sandbox=True, limit=4)))
     if not found:
         raise UnknownRun(f"There is no run {prefix!r} in {store.place}. See `sureloop runs`.")
     if len(found) > 1:

@@ -1,17 +1,19 @@
 """Commands that look after a store."""
 
 import contextlib
+import math
 import os
 import shlex
-import signal
 import sys
 from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
-from sureloop import Agent, Run, SureloopError, UsageError, clock, demos
+from sureloop import Agent, Run, SureloopError, UsageError, clock, demos, lowlevel
 from sureloop.cli import options as o
 from sureloop.cli.loading import (
     agent_for,
@@ -19,10 +21,20 @@ from sureloop.cli.loading import (
     is_missing,
     load_agent,
     look_up,
+    notifying,
 )
-from sureloop.cli.output import can_ask, choose, note, one_line, say, say_error, say_json
+from sureloop.cli.output import (
+    can_ask,
+    confirm,
+    count,
+    note,
+    one_line,
+    say,
+    say_error,
+    say_json,
+)
 from sureloop.cli.status import Commands, exit_code, run_json, say_status
-from sureloop.lowlevel import Query, Store, open_store, recover_runs, run_sync
+from sureloop.lowlevel import Query, Store, open_store, prune_runs, recover_runs, run_sync
 
 _PLACE = "A SQLite path or a postgresql:// URL."
 _ORIGIN_KEYS = ("agent", "folder", "model", "mcp", *demos.VARIANTS)  # What `agent_for` reads.
@@ -33,10 +45,12 @@ class _Group:
     """Top-level runs whose agent is loaded in the same way."""
 
     origin: dict[str, str]
-    ids: set[str] = field(default_factory=set)
+    ids: set[str] = field(default_factory=set)  # These need a driver,
+    unnotified: set[str] = field(default_factory=set)  # and these only a notification.
 
     def __str__(self) -> str:
-        return f"run {min(self.ids)}" + (f" and {len(self.ids) - 1} more" * (len(self.ids) > 1))
+        first, *more = sorted(self.ids | self.unnotified)
+        return f"run {first}" + (f" and {len(more)} more" if more else "")
 
 
 def recover(
@@ -44,6 +58,8 @@ def recover(
         str | None,
         Argument(metavar="AGENT", help="Only its runs. Needed for those started from Python."),
     ] = None,
+    notify: o.NotifyOpt = None,
+    console: o.ConsoleOpt = None,
     model: o.ModelOpt = None,
     store: o.StoreOpt = None,
     as_json: o.JsonOpt = False,
@@ -59,18 +75,20 @@ def recover(
     runs: list[Run[Any]] = []
     problems: list[str] = []
     groups = [] if is_missing(opened) else _due(opened, named.name if named else None, problems)
-    folders = [group.origin["folder"] for group in groups if "folder" in group.origin]
+    needy = [group for group in groups if group.ids] or groups
+    folders = [group.origin["folder"] for group in needy if "folder" in group.origin]
     home = os.getcwd() if os.getcwd() in folders else next(iter(folders), "")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that started writes finish.
     for group in groups:
         try:
             if not spec:
                 _check_reachable(group.origin.get("folder"), home, opened)
-            agent = agent_for(group.origin, opened, spec, **given)
+            [agent] = notifying([agent_for(group.origin, opened, spec, **given)], notify, console)
+            ids = group.ids | (group.unnotified if agent.on_pending else set())
             with contextlib.redirect_stdout(sys.stderr):
-                runs += run_sync(_resume(agent, group.ids, problems))
+                runs += run_sync(_resume(agent, ids, problems))
         except SureloopError as error:
-            problems.append(f"Could not resume {group}. {error}")
+            if group.ids or notify:  # Otherwise nothing says that a notification was ever wanted.
+                problems.append(f"Could not resume {group}. {error}")
         except KeyboardInterrupt:
             note("\nInterrupted. Nothing is lost: run the same command to continue.")
             raise
@@ -79,7 +97,7 @@ def recover(
     else:
         for run in runs:
             say_status(run, commands, sys.stdout)
-        say(f"Resumed {len(runs)} run{'s' * (len(runs) != 1)}.")
+        say(f"Resumed {count(len(runs), 'run')}.")
     for problem in problems:
         say_error(problem)
     raise typer.Exit(o.Exit.USAGE if problems else max(map(exit_code, runs), default=o.Exit.DONE))
@@ -96,16 +114,19 @@ def _check_reachable(folder: str | None, home: str, store: Store) -> None:
 
 def _due(store: Store, agent: str | None, problems: list[str]) -> list[_Group]:
     groups: dict[object, _Group] = {}
-    for run in run_sync(store.find(Query(due=clock.now()))):
+    due = {run.id for run in run_sync(store.find(Query(due=clock.now())))}
+    unnotified = run_sync(store.find(Query(notify=clock.now(), agent=agent, top_level=True)))
+    for run_id in sorted(due.union(run.id for run in unnotified)):
         try:
-            found = look_up(store, run.id)
+            found = look_up(store, run_id)
         except SureloopError as error:
             problems.append(str(error))
             continue
         name = found.root.agent
-        if agent in (None, name) and not name.startswith("eval:"):  # A trial's world is gone.
+        if agent in (None, name):
             origin = {key: found.origin[key] for key in _ORIGIN_KEYS if key in found.origin}
-            groups.setdefault((name, *origin.items()), _Group(origin)).ids.add(found.root.id)
+            group = groups.setdefault((name, *origin.items()), _Group(origin))
+            (group.ids if run_id in due else group.unnotified).add(found.root.id)
     return list(groups.values())
 
 
@@ -128,30 +149,70 @@ def delete(
     target = found.run
     if target.status in ("done", "cancelled") and can_ask() and not (yes or as_json):
         note(f"Run {target.id} of {target.agent}: {one_line(target.text, 200)}")
-        if choose("Delete it permanently?", "yes", "no") != "yes":
+        if not confirm("Delete it permanently?"):
             return note("It was kept.")
     found.bare_agent().delete_sync(target.id)
     return say_json({"deleted": target.id}) if as_json else say(f"Deleted run {target.id}.")
+
+
+def prune(
+    before: Annotated[
+        datetime | None, Option(metavar="DATE", help="Only runs that ended before this date.")
+    ] = None,
+    user: o.UserFilter = None,
+    agent: o.AgentFilter = None,
+    yes: o.ConfirmedOpt = False,
+    store: o.StoreOpt = None,
+    as_json: o.JsonOpt = False,
+) -> None:
+    """Delete many runs that have ended. It says how many, and asks first."""
+    if before is None and user is None:
+        raise UsageError("Give --before DATE, --user USER or both.")
+    # Runs that end while the question is open are not part of what was agreed to.
+    opened, until = existing_store(store), min(o.unix_time(before) or math.inf, clock.now())
+    matching = run_sync(opened.find(Query(agent=agent, user=user, until=until, top_level=True)))
+    agents = [Agent(name, store=opened) for name in sorted({run.agent for run in matching})]
+    counts = {each: run_sync(prune_runs(each, until, user, dry_run=True)) for each in agents}
+    if listed := [f"{count(number, 'run')} of {a.name}" for a, number in counts.items() if number]:
+        note(f"This deletes {', '.join(listed)} from {opened.place}, with children and files.")
+        if not yes and (as_json or not can_ask()):
+            raise UsageError("Nothing was deleted. To go ahead, add --yes.")
+        if not (yes or confirm("Delete them permanently?")):
+            return note("They were kept.")
+    deleted = sum(each.prune_sync(before=until, user=user) for each in agents if counts[each])
+    if kept := len(matching) - deleted:
+        note(f"Kept {count(kept, 'run')}: still open at that time, or with a write in doubt.")
+    return say_json({"deleted": deleted}) if as_json else say(f"Deleted {count(deleted, 'run')}.")
+
+
+def backup(
+    file: Annotated[Path, Argument(metavar="FILE", help="A new SQLite file.", show_default=False)],
+    store: o.StoreOpt = None,
+) -> None:
+    """Back the store up. This is safe while it is in use."""
+    open_runs = run_sync(lowlevel.backup(existing_store(store), file))
+    say(f"Wrote {file}, with {count(open_runs, 'open run')}.")
+    if open_runs:
+        note("In the backup, open runs stay stopped until resumed, and their writes are in doubt.")
 
 
 def copy(
     source: Annotated[str, Argument(metavar="FROM", help=_PLACE, show_default=False)],
     target: Annotated[str, Argument(metavar="TO", help=_PLACE, show_default=False)],
 ) -> None:
-    """Copy runs and eval results to another store, waiting runs included."""
-    from sureloop.lowlevel import copy as copy_all
-
+    """Copy everything to another store, and hand the open runs over to it."""
     if not (source and target) or target == ":memory:":
         raise UsageError("FROM and TO must each be a SQLite path or a postgresql:// URL.")
     old, new = existing_store(source), open_store(target)
-    copied = run_sync(copy_all(old, new))
-    statuses = ", ".join(f"{count} {status}" for status, count in copied.runs.most_common())
+    copied = run_sync(lowlevel.copy(old, new))
+    statuses = ", ".join(f"{number} {status}" for status, number in copied.runs.most_common())
     say(f"Runs copied to {new.place}: {statuses or 'none'}.")
-    for what, count in {"Runs already there": copied.present, "Records": copied.records}.items():
-        if count:
-            say(f"{what}: {count}.")
-    if copied.runs.keys() - {"done", "cancelled"}:
-        note(f"Stop using {old.place}: a run that goes on in both stores acts twice.")
+    for what, number in {"Runs already there": copied.present, "Records": copied.records}.items():
+        if number:
+            say(f"{what}: {number}.")
+    if copied.handed_over:
+        moved = count(copied.handed_over, "open run")
+        say(f"{moved} handed over: {old.place} can no longer drive or decide them.")
     for run_id in copied.clashes:
         note(f"Run {run_id} was left out: the target has other events under that id.")
     raise typer.Exit(o.Exit.CHECK_FAILED if copied.clashes else o.Exit.DONE)

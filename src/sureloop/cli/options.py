@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable
+from datetime import datetime
 from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -71,6 +72,29 @@ ConversationOpt = Annotated[
 PortOpt = Annotated[
     int | None, Option(min=0, max=65535, help="By default 8421, or a free port if that is taken.")
 ]
+RunIdOpt = Annotated[
+    str | None, Option(metavar="ID", help="Your own id. The same one again continues that run.")
+]
+MetadataOpt = Annotated[
+    str | None, Option(metavar="JSON", help="Data to record with the run and give to its tools.")
+]
+FileOpt = Annotated[
+    list[Path] | None,
+    Option("--file", metavar="FILE", help="Attach an image, a PDF or text. May be repeated."),
+]
+NotifyOpt = Annotated[
+    list[str] | None,
+    Option(
+        metavar="URL",
+        envvar="SURELOOP_NOTIFY",
+        help="An Apprise URL to notify when a run waits for a person. May be repeated.",
+    ),
+]
+ConsoleOpt = Annotated[
+    str | None, Option("--console", metavar="URL", help="The console's address, for notifications.")
+]
+AgentFilter = Annotated[str | None, Option(metavar="NAME", help="Only this agent's.")]
+UserFilter = Annotated[str | None, Option("--user", "-u", metavar="USER", help="Only this user's.")]
 McpOpt = Annotated[
     Path | None, Option("--mcp", metavar="FILE", help="Add the tools of an mcpServers JSON file.")
 ]
@@ -98,11 +122,31 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     return flat
 
 
-def parse_json(name: str, text: str, example: str) -> Any:
+def parse_metadata(text: str | None) -> Any:
     try:
-        return json.loads(text)
+        return None if text is None else json.loads(text)
     except (ValueError, RecursionError):
-        raise UsageError(f"{name} must be JSON, as in '{example}'.") from None
+        raise UsageError("""--metadata must be JSON, as in '{"ticket": 7}'.""") from None
+
+
+def json_or_text(text: str | None) -> Any:
+    try:
+        return json.loads(text or "")
+    except (ValueError, RecursionError):
+        return text
+
+
+def field_value(text: str, current: object) -> Any:
+    """A value typed for a field. A field that holds text stays text, even if it is all digits."""
+    value = json_or_text(text)
+    return text if isinstance(current, str) and not isinstance(value, str) else value
+
+
+def unix_time(moment: datetime | None) -> float | None:
+    try:
+        return moment.timestamp() if moment else None
+    except (ValueError, OverflowError):
+        raise UsageError("That date is out of range. Give one such as 2026-01-31.") from None
 
 
 def parse_limits(given: list[str] | None) -> Limits | None:

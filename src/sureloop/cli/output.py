@@ -1,5 +1,6 @@
 """Printing, and asking at the terminal. All text is escaped here before it is printed."""
 
+import csv
 import functools
 import json
 import os
@@ -10,7 +11,7 @@ import termios
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
-from sureloop.text import dumps, visible
+from sureloop.text import as_text, dumps, visible
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 Part = str | tuple[str, str]  # Text, perhaps with a rich style. It is never read as markup.
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SPREADSHEET_VALUE = re.compile(r"\s*([-=+@\uff1d\uff0b\uff0d\uff20]|[\d.,/-]+([eE]\d+)?\s*$)")
 
 
 @functools.cache
@@ -94,6 +96,23 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
             print(_plain(line))
 
 
+def say_csv(rows: Iterable[Sequence[object]]) -> None:
+    """Print UTF-8 CSV in which a spreadsheet takes no text for a formula or a number."""
+
+    def cell(value: object) -> object:
+        if type(value) in (int, float):
+            return value
+        text = "" if value is None else one_line(as_text(value))
+        return f"'{text}" if _SPREADSHEET_VALUE.match(text) else text
+
+    with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as file:
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(cell, row) for row in rows)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def one_line(text: str, limit: int | None = None) -> str:
     """Escape line breaks too, so that the text cannot imitate lines of our output."""
     if limit is not None and len(text) > limit:
@@ -138,11 +157,22 @@ def ask(prompt: str) -> str | None:
     return None
 
 
-def choose(question: str, *choices: str) -> str:
-    """Ask until one is chosen, by name or first letter. Ctrl-D picks the last choice."""
+def choose(question: str, *choices: str, more: Iterable[str] = (), free_text: bool = False) -> str:
+    """Ask until one is chosen, by name or by its letter. Ctrl-D picks the last of `choices`.
+
+    `more` are choices that the caller has explained. With `free_text`, anything else is returned
+    as typed, unless it looks like a mistyped choice.
+    """
     menu = " / ".join(f"[{choice[0]}]{choice[1:]}" for choice in choices)
+    letters = {choice: "w" if choice == "always" else choice[0] for choice in (*choices, *more)}
     while (typed := ask(f"{question} {menu}: ")) is not None:
-        for choice in choices:
-            if typed.lower() in (choice, choice[0]):
+        for choice, letter in letters.items():
+            if typed.lower() in (choice, letter):
                 return choice
+        if free_text and not re.fullmatch("[A-Za-z]*[.!]?", typed):
+            return typed
     return choices[-1]
+
+
+def confirm(question: str) -> bool:
+    return choose(question, "yes", "no") == "yes"

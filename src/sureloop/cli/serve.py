@@ -11,20 +11,27 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 from urllib.parse import quote
 
-import typer
 from typer import Argument, Option
 
 from sureloop import Agent, UsageError, demos
 from sureloop.cli import options as o
-from sureloop.cli.loading import AgentOptions, demo_of, existing_store, load_agent, user_of
+from sureloop.cli.loading import (
+    AgentOptions,
+    demo_of,
+    existing_store,
+    load_agent,
+    notifying,
+    user_of,
+)
 from sureloop.cli.output import note, say, say_json
 from sureloop.cli.session import Session
-from sureloop.cli.status import Commands, exit_code, run_json
+from sureloop.cli.status import Commands, run_json
 from sureloop.errors import needs_extra
-from sureloop.lowlevel import SQLiteStore, run_sync
+from sureloop.lowlevel import SQLiteStore, background_loop, run_sync
 
 HOST, PORT = "127.0.0.1", 8421
 REQUEST_GRACE_SECONDS = 5
+DEMO_CALLBACK_SECONDS = 3
 
 TemporalOpt = Annotated[
     str | None,
@@ -52,6 +59,8 @@ def serve(
     no_drive: Annotated[
         bool, Option("--no-drive", help="Leave the driving of runs to workers.")
     ] = False,
+    notify: o.NotifyOpt = None,
+    console: o.ConsoleOpt = None,
     *,
     given: AgentOptions,
 ) -> None:
@@ -65,7 +74,13 @@ def serve(
             "With no AGENT the console only shows runs. Name one, or drop that option."
         )
     loaded = [given.load(spec, quiet=spec != specs[0]) for spec in specs]
-    serve_agents(loaded, given.store, host, port, allow_host or (), user=user, drive=not no_drive)
+    options: dict[str, Any] = {
+        "user": user,
+        "drive": not no_drive,
+        "notify": notify,
+        "public_url": console,
+    }
+    serve_agents(loaded, given.store, host, port, allow_host or (), **options)
 
 
 def serve_agents(
@@ -77,6 +92,8 @@ def serve_agents(
     *,
     user: str | None = None,
     drive: bool = True,
+    notify: Sequence[str] | None = None,
+    public_url: str | None = None,
 ) -> None:
     """Serve until Ctrl-C or SIGTERM, and return once started writes have finished."""
     with needs_extra("console"):
@@ -87,37 +104,48 @@ def serve_agents(
     opened = agents[0].store if agents else existing_store(store)
     run_sync(opened.connect())
     first = next(filter(None, map(demo_of, agents)), None)
-    console = Console(
-        *agents,
-        store=opened if store or not agents else None,
-        token=os.environ.get("SURELOOP_TOKEN") or None,
-        operator=user or (first.user if first else o.login()),
-        hosts=[host, *hosts],
-        examples=first.requests(demos.Options()) if first and len(agents) == 1 else (),
-        drive=drive,
-    )
-    config = uvicorn.Config(
-        console,
-        lifespan="on",
-        ws="none",
-        log_level="warning",
-        access_log=False,  # It would hold the token.
-        timeout_graceful_shutdown=REQUEST_GRACE_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # Uvicorn raises the signal again at its end, which would skip what is flushed at exit.
-        signal.signal(number, server.handle_exit)
     with listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]
         address = ipaddress.ip_address(bound)
         name = "localhost" if address.is_unspecified else f"[{host}]" if ":" in host else host
+        agents = notifying(agents, notify, public_url or f"http://{name}:{port}")
+        console = Console(
+            *agents,
+            store=opened if store or not agents else None,
+            token=os.environ.get("SURELOOP_TOKEN") or None,
+            operator=user or (first.user if first else o.login()),
+            hosts=[host, *hosts],
+            examples=first.requests(demos.Options()) if first and len(agents) == 1 else (),
+            drive=drive,
+        )
+        config = uvicorn.Config(
+            console,
+            lifespan="on",
+            ws="none",
+            log_level="warning",
+            access_log=False,  # It would hold the token.
+            timeout_graceful_shutdown=REQUEST_GRACE_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            # Uvicorn raises the signal again as it ends, which would skip closing the store.
+            signal.signal(number, server.handle_exit)
         what = ", ".join(agent.name for agent in agents) or "a read-only view"
         note((f"Serving {what} on {opened.place}. Ctrl-C stops it.", "dim"))
         if not address.is_loopback:
             note(("Other machines can reach this, over plain HTTP. Put TLS in front.", "yellow"))
         say((f"http://{name}:{port}/?token={quote(console.token or '', safe='')}", "bold"))
+        for agent in agents:
+            if drive and (demo := demo_of(agent)):
+                asyncio.run_coroutine_threadsafe(_play_services(demo, agent), background_loop())
         server.run([listener])
+
+
+async def _play_services(demo: demos.Demo, agent: Agent[Any]) -> None:
+    """A demo has no real bank to call back, so the server plays that part too."""
+    while True:
+        await asyncio.sleep(DEMO_CALLBACK_SECONDS)
+        await demo.deliver_results(agent)
 
 
 def listen(host: str, port: int | None) -> socket.socket:
@@ -164,13 +192,15 @@ def worker(
     at_once: Annotated[
         int, Option(min=1, metavar="N", help="Runs at a time for each agent.")
     ] = 200,
+    notify: o.NotifyOpt = None,
+    console: o.ConsoleOpt = None,
     *,
     given: AgentOptions,
 ) -> None:
     """Drive the runs that Temporal hands out, until stopped."""
     from sureloop.temporal import Fleet
 
-    agents = [given.load(spec) for spec in specs]
+    agents = notifying([given.load(spec) for spec in specs], notify, console)
 
     def ready() -> None:
         for agent in agents:
@@ -206,9 +236,7 @@ def submit(
     user: o.UserOpt = None,
     as_json: o.JsonOpt = False,
     limit: o.LimitOpt = None,
-    run_id: Annotated[
-        str | None, Option(metavar="ID", help="Your own id. The same one again starts nothing.")
-    ] = None,
+    run_id: o.RunIdOpt = None,
     conversation: o.ConversationOpt = None,
 ) -> None:
     """Record a run for a worker to drive, and print its id."""
@@ -223,8 +251,7 @@ def submit(
         session = Session(agent, Commands(agent.store), as_json=as_json)
         if not as_json:
             note((f"Waiting for run {run.id}. Ctrl-C leaves it to the workers.", "dim"))
-        session.show(run := session.wait_for(run.id, fleet.wait(agent, run.id)))
-        raise typer.Exit(exit_code(run))
+        session.exit_with(session.wait_for(run.id, fleet.wait(agent, run.id)))
     if as_json:
         say_json(run_json(run))
     else:

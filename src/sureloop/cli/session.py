@@ -1,23 +1,28 @@
 """Driving a run from the command line: showing its progress, and asking about what waits."""
 
+import asyncio
 import contextlib
+import contextvars
 import signal
 import sys
-from collections.abc import Coroutine, Iterator
-from typing import TYPE_CHECKING, Any, TextIO
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import typer
 
-from sureloop import Agent, DecisionError, Pending, Run, UnknownRun
+from sureloop import Agent, DecisionError, Pending, Run, UnknownRun, clock
 from sureloop import events as ev
 from sureloop.cli.loading import demo_of, user_of
-from sureloop.cli.options import Exit, login
+from sureloop.cli.options import Exit, field_value, login
 from sureloop.cli.output import (
     Part,
     ask,
     can_ask,
     choose,
+    confirm,
     console,
+    note,
     one_line,
     safe_answer,
     say,
@@ -27,13 +32,32 @@ from sureloop.cli.output import (
     styled,
     wrap,
 )
-from sureloop.cli.status import Commands, answer_text, run_json, say_pending, say_status
-from sureloop.lowlevel import CallState, Observer, State, keywords, new_run_id, run_sync
+from sureloop.cli.status import (
+    Commands,
+    answer_text,
+    batch_of,
+    duration,
+    exit_code,
+    has_result,
+    run_json,
+    say_pending,
+    say_status,
+)
+from sureloop.lowlevel import (
+    CallState,
+    Observer,
+    State,
+    cancel_means_stop,
+    keywords,
+    new_run_id,
+    run_sync,
+)
 from sureloop.text import as_text
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+SHORT_TIMER_SECONDS = 60  # A person at the terminal would rather wait this long than come back.
 RESULT_LINES = 4
 LINE_CHARS = 200  # The width when there is no terminal.
 
@@ -50,7 +74,7 @@ class Interrupted(typer.Exit):
 class Session:
     """The result goes to standard output. Progress and questions go to `file`."""
 
-    json_indent: int | None = 2
+    chatting = False  # In a chat, words typed at a question steer the run, and JSON is one line.
 
     def __init__(
         self,
@@ -65,31 +89,58 @@ class Session:
     ) -> None:
         self.commands, self.yes, self.as_json, self.drive = commands, yes, as_json, drive
         self.by = login() if by is None else by
+        self.deciding: dict[str, Any] = {"by": self.by, "drive": drive}
         self.file = file or sys.stderr
         self.interactive = can_ask() and self.file.isatty() and not as_json
+        self._signal: int | None = None
         self.demo = demo_of(agent)
         self.progress = Progress(self.file, steps=not as_json and (not self.demo or self.demo.live))
         self.agent = agent.using(on_event=[*agent.observers, self.progress])
 
     def start(
-        self, text: str, user: str | None, run_id: str | None = None, **options: Any
+        self,
+        verb: Callable[..., Verb],
+        *args: Any,
+        user: str | None,
+        run_id: str | None = None,
+        **options: Any,
     ) -> Run[Any]:
-        """Start a run, and take it as far as it goes here."""
+        """Start a run with `self.agent.run` or `.call`, and take it as far as it goes here."""
         run_id = new_run_id() if run_id is None else run_id
-        verb = self.agent.run(text, user=user_of(self.agent, user), run_id=run_id, **options)
-        return self.decide_pending(self.wait_for(run_id, verb))
+        started = verb(*args, user=user_of(self.agent, user), run_id=run_id, **options)
+        return self.decide_pending(self.wait_for(run_id, started))
+
+    def exit_with(self, run: Run[Any]) -> NoReturn:
+        self.show(run)
+        raise typer.Exit(exit_code(run))
 
     def wait_for(self, run_id: str, verb: Verb) -> Run[Any]:
         """Wait for one verb of `self.agent`, and show its progress."""
         with self._interruptible(run_id), self.progress.shown():
-            return run_sync(verb)
+            return run_sync(self._stopped_by_ctrl_c(verb))
+
+    async def _stopped_by_ctrl_c(self, verb: Verb) -> Run[Any]:
+        """Ctrl-C stops the run until it is resumed, whereas SIGTERM leaves it to be recovered."""
+        # Which of the two it is becomes known only later, so we keep hold of the task's context.
+        context, stack = contextvars.copy_context(), contextlib.ExitStack()
+        task = asyncio.create_task(verb, context=context)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            context.run(stack.enter_context, cancel_means_stop(self._signal == signal.SIGINT))
+            task.cancel()
+            await asyncio.wait([task])
+            context.run(stack.close)
+            raise
 
     def decide_pending(self, run: Run[Any]) -> Run[Any]:
         """Take each decision that can be taken here, in order."""
         tried: list[Pending] = []
         while run.status == "waiting":
-            item = next((item for item in run.pending if item not in tried), None)
-            if item is None:
+            # A quorum needs other people, so nobody is asked twice.
+            tried += [p for p in run.pending if p.kind == "approval" and self.by in p.approved_by]
+            untried = (item for item in run.pending if item not in tried)
+            if (item := next(untried, None)) is None:
                 break
             tried.append(item)
             with self._interruptible(run.id):
@@ -97,55 +148,95 @@ class Session:
             if verb:
                 try:
                     run = self.wait_for(run.id, verb)
-                except DecisionError as error:  # Too late, or this person may not decide.
+                except DecisionError as error:  # Too late, a refused edit, or the wrong person.
                     say_error(error)
                     run = self.agent.get_sync(run.id)
+                    if self.interactive and not self.yes:
+                        tried.pop()
             if item in run.pending and item.expired and self.drive:
                 run = self.wait_for(run.id, self.agent.resume(run.id))
-            elif self.interactive and not verb:
+            elif self.interactive and item.needs_person and not verb:
                 break
         return run
 
     def decision(self, run: Run[Any], item: Pending) -> Verb | None:
         """What to do about a waiting call, or None to leave it."""
         agent, ids = self.agent, (run.id, item.id)
-        how: dict[str, Any] = {"by": self.by, "drive": self.drive}
         # A duplicate always needs a person who has seen the warning.
         if self.yes and item.kind == "approval" and not item.duplicate_of:
-            return agent.approve(*ids, **how)
-        if not self.interactive:
+            return agent.approve(*ids, **self.deciding)
+        if not (self.interactive and item.needs_person):
+            left = (item.expires_at or 0) - clock.now()
+            if self.interactive and item.kind == "timer" and left <= SHORT_TIMER_SECONDS:
+                note((f"  Waiting {duration(left)}. Ctrl-C leaves the run asleep.", "dim"))
+                while not item.expired:
+                    time.sleep(0.1)
             return None
         say_pending(run, item, self.file)
         if item.kind == "handoff":
             text = ask("  └ Your answer (Enter to answer later): ")
-            return agent.answer(*ids, text, **how) if text else None
-        more = f" ({len(run.pending) - 1} more after this)" if run.pending[1:] else ""
-        if item.kind == "unknown_outcome":
-            choice = choose(f"  └ Look it up. Did it happen{more}?", "yes", "no", "later")
-            happened = choice == "yes"
-            return None if choice == "later" else agent.settle(*ids, happened=happened, **how)
-        choice = choose(f"  └ Approve{more}?", "yes", "no", "later")
-        if choice == "no":
-            return agent.reject(*ids, reason=ask("    Reason (optional): ") or "", **how)
-        return agent.approve(*ids, **how) if choice == "yes" else None
+            return agent.answer(*ids, text, **self.deciding) if text else None
+        others = sum(other.needs_person for other in run.pending) - 1
+        more = f" ({others} more after this)" if others else ""
+        if item.kind == "approval":
+            return self._ask_approval(run, item, f"  └ Approve{more}?")
+        choice = choose(f"  └ Look it up. Did it happen{more}?", "yes", "no", "later")
+        happened = choice == "yes"
+        return None if choice == "later" else agent.settle(*ids, happened=happened, **self.deciding)
+
+    def _ask_approval(self, run: Run[Any], item: Pending, question: str) -> Verb | None:
+        agent, ids, batch = self.agent, (run.id, item.id), batch_of(run)
+        hints = {
+            "edit": item.editable and "[e]dit the values",
+            "all": item in batch and batch[1:] and f"approve [a]ll {len(batch)}",
+            "always": item.standing and "al[w]ays approve this tool",
+        }
+        more = {choice: hint for choice, hint in hints.items() if hint}
+        if more:
+            say(("  │ ", "yellow"), f"You can also {', or '.join(more.values())}.", file=self.file)
+        while True:
+            choice = choose(question, "yes", "no", "later", more=more, free_text=self.chatting)
+            match choice:
+                case "later":
+                    return None
+                case "yes" | "always":
+                    return agent.approve(*ids, always=choice == "always", **self.deciding)
+                case "no":
+                    reason = ask("    Reason (optional): ") or ""
+                    return agent.reject(*ids, reason=reason, **self.deciding)
+                case "edit":
+                    if edit := _ask_for_edit(item):
+                        return agent.approve(*ids, args=edit, **self.deciding)
+                case "all":
+                    if self.confirm(run, [other for other in batch if other != item], len(batch)):
+                        return agent.approve(run.id, [each.id for each in batch], **self.deciding)
+                    say_pending(run, item, self.file)
+                case _:
+                    return agent.steer(run.id, choice, **self.deciding)
+
+    def confirm(self, run: Run[Any], unseen: Sequence[Pending], total: int) -> bool:
+        """Ask once about several approvals, after showing those that have not been shown."""
+        for item in unseen:
+            say_pending(run, item, self.file)
+        return confirm(f"  └ Approve {f'all {total}' if total > 1 else 'it'}?")
 
     def show(self, run: Run[Any]) -> None:
         """Print the answer, or else the run's status."""
         if self.as_json:
-            say_json(run_json(run), indent=self.json_indent)
+            say_json(run_json(run), indent=None if self.chatting else 2)
             return
         if self.file.isatty() or self.file is sys.stdout:
             say(file=self.file)
         text = self.demo.present(run) if self.demo else None
-        if text or run.status == "done":
+        if text or has_result(run):
             say_answer(text or answer_text(run))
-        if run.status != "done":
+        if not has_result(run):
             say_status(run, self.commands, sys.stdout)
 
     @contextlib.contextmanager
     def _interruptible(self, run_id: str) -> Iterator[None]:
-        def interrupt(*_: object) -> None:
-            self.progress.interrupted = True
+        def interrupt(number: int, _: object) -> None:
+            self.progress.interrupted, self._signal = True, number
             raise KeyboardInterrupt
 
         before = {n: signal.signal(n, interrupt) for n in (signal.SIGINT, signal.SIGTERM)}
@@ -155,10 +246,22 @@ class Session:
             say("\nInterrupted.", file=self.file)
             with contextlib.suppress(UnknownRun):  # It had not started.
                 self.show(self.agent.get_sync(run_id))
+            if self._signal == signal.SIGTERM:  # This ends a chat too.
+                raise
             raise Interrupted from None
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+def _ask_for_edit(item: Pending) -> dict[str, Any]:
+    edit = {}
+    for name in item.editable:
+        if (text := ask(f"    New {one_line(name)} (Enter keeps it): ")) is None:
+            return {}
+        if text:
+            edit[name] = field_value(text, item.args.get(name))
+    return edit
 
 
 class Progress(Observer):
@@ -206,7 +309,8 @@ class Progress(Observer):
             case ev.Finished():
                 call = state.calls[event.call]
                 outcome = "" if event.outcome == "ok" else event.outcome
-                verdict = f"{outcome} {event.via} result".strip() if event.via else outcome
+                via = "deferred" if event.via == "complete" else event.via
+                verdict = f"{outcome} {via} result".strip() if via else outcome
                 symbol, colour = _SYMBOLS.get(event.outcome, ("✗", "red"))
                 line(symbol, colour, call.tool, verdict, f"({_arguments(call)})")
                 detail = event.result
@@ -222,7 +326,13 @@ class Progress(Observer):
                 detail = event.text
             case ev.Replied() if event.reply.calls and event.reply.text.strip():
                 line("·", "dim", "", args=event.reply.text.strip())
-            case ev.Shortened():
+            case ev.Steered():
+                line("•", "cyan", "steered", f"by {event.by}")
+                detail = event.text
+            case ev.Retried():
+                line("↻", "yellow", "model", f"again in {event.delay:.1f} s")
+                detail = event.cause
+            case ev.Shortened() | ev.Summarized():
                 line("·", "dim", "", args="The history was shortened to fit the model.")
         self._detail(" " * (len(lead) + 2), detail)
 

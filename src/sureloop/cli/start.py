@@ -12,13 +12,13 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sureloop import Pending, Run, SureloopError, UsageError, demos
+from sureloop import Agent, Pending, Run, SureloopError, UsageError, clock, demos
 from sureloop.cli import options as o
-from sureloop.cli.loading import AgentOptions, load_agent, model_line
+from sureloop.cli.loading import AgentOptions, load_agent, model_line, user_of
 from sureloop.cli.output import note, say, say_error, say_json, say_wrapped
 from sureloop.cli.session import Interrupted, Session, Verb
 from sureloop.cli.status import Commands, exit_code, program, run_json, say_pending
-from sureloop.lowlevel import MAX_TEXT_CHARS, new_run_id, run_sync
+from sureloop.lowlevel import MAX_TEXT_CHARS, Invalid, new_run_id, parse_arguments, run_sync
 
 DEMO_APPROVER = "demo"
 _DOTFILES = ("env.example", "gitignore")  # Stored without their dot, so that builds include them.
@@ -39,8 +39,12 @@ class RunOptions(AgentOptions):
     limit: o.LimitOpt = None
     conversation: o.ConversationOpt = None
 
-    def session(self, spec: str | None) -> Session:
-        agent = self.load(spec)
+    def for_run(self, **more: Any) -> dict[str, Any]:
+        limits = o.parse_limits(self.limit)
+        return {"user": self.user, "conversation": self.conversation, "limits": limits} | more
+
+    def session(self, spec: str | None, *, quiet: bool = False) -> Session:
+        agent = self.load(spec, quiet=quiet)
         flags = o.flags(trace=self.trace, trace_content=self.trace_content)
         commands = Commands(agent.store, flags)
         return Session(agent, commands, by=self.by, yes=self.yes, as_json=self.as_json)
@@ -51,13 +55,9 @@ def run(
     text: Annotated[
         str | None, Argument(metavar="TEXT", help="The request, or - to read standard input.")
     ] = None,
-    run_id: Annotated[
-        str | None, Option(metavar="ID", help="Your own id. The same one again resumes that run.")
-    ] = None,
-    metadata: Annotated[
-        str | None,
-        Option(metavar="JSON", help="Data to record with the run and give to its tools."),
-    ] = None,
+    files: o.FileOpt = None,
+    run_id: o.RunIdOpt = None,
+    metadata: o.MetadataOpt = None,
     *,
     given: RunOptions,
 ) -> None:
@@ -66,43 +66,81 @@ def run(
         spec, text = None, spec
     if text is None:
         raise UsageError('Give an agent and a request: sureloop run AGENT "TEXT".')
-    if text == "-":
-        text = next(_piped(whole=True), "")
-    data = None if metadata is None else o.parse_json("--metadata", metadata, '{"ticket": 7}')
-    limits, session = o.parse_limits(given.limit), given.session(spec)
-    result = session.start(
-        text, given.user, run_id, conversation=given.conversation, metadata=data, limits=limits
-    )
-    session.show(result)
-    raise typer.Exit(exit_code(result))
+    text = next(_piped(whole=True), "") if text == "-" else text
+    options = given.for_run(run_id=run_id, metadata=o.parse_metadata(metadata))
+    session = given.session(spec)
+    session.exit_with(session.start(session.agent.run, text, files=files or (), **options))
 
 
-def chat(spec: OptionalAgentArg = None, *, given: RunOptions) -> None:
-    """Talk with an agent. Each line is a run of one conversation."""
-    limits, session = o.parse_limits(given.limit), given.session(spec)
-    session.json_indent = None
+def call(
+    spec: o.AgentArg,
+    tool: Annotated[str, Argument(metavar="TOOL", help="The tool's name.", show_default=False)],
+    arguments: Annotated[
+        str, Argument(metavar="JSON", help="Its arguments, or - to read standard input.")
+    ] = "{}",
+    run_id: o.RunIdOpt = None,
+    metadata: o.MetadataOpt = None,
+    *,
+    given: RunOptions,
+) -> None:
+    """Call one tool through all of its checks, with no model."""
+    if given.model:
+        raise UsageError("call uses no model. Leave --model out.")
+    try:
+        args = parse_arguments(next(_piped(whole=True), "") if arguments == "-" else arguments)
+    except Invalid as error:
+        raise UsageError(f"""{error} Give a JSON object, as in '{{"cents": 900}}'.""") from None
+    options = given.for_run(run_id=run_id, metadata=o.parse_metadata(metadata))
+    session = replace(given, model="").session(spec, quiet=True)
+    if limits := options.pop("limits"):
+        changed = session.agent.limits.model_copy(update=limits.changes())
+        session.agent = session.agent.using(limits=changed)
+    session.exit_with(session.start(session.agent.call, tool, args, **options))
+
+
+def chat(spec: OptionalAgentArg = None, files: o.FileOpt = None, *, given: RunOptions) -> None:
+    """Talk with an agent. A line starts a run, or corrects one that waits for you."""
     conversation = new_run_id() if given.conversation is None else given.conversation
+    options = given.for_run(conversation=conversation)
+    session = given.session(spec)
+    agent, session.chatting = session.agent, True
     if session.interactive:
-        note("Talking with ", (session.agent.name, "bold"), ". Ctrl-D ends the conversation.")
-    codes = []
+        note("Talking with ", (agent.name, "bold"), ". Ctrl-D ends the conversation.")
+    codes = {}
     for text in filter(None, _typed() if session.interactive else _piped(whole=False)):
         try:
-            result = session.start(text, given.user, conversation=conversation, limits=limits)
+            if waiting := _steerable(agent, conversation, user_of(agent, given.user)):
+                steering = agent.steer(waiting, text, by=session.by)
+                result = session.decide_pending(session.wait_for(waiting, steering))
+            else:
+                result = session.start(agent.run, text, files=files or (), **options)
+                files = None  # Later turns see them in the conversation's history.
             session.show(result)
-            codes.append(exit_code(result))
+            codes[result.id] = exit_code(result)
         except (SureloopError, Interrupted) as error:
             if not session.interactive:
                 raise
             if isinstance(error, SureloopError):
                 say_error(error)
     if codes and session.commands.possible and not given.as_json:
-        options = o.flags(
-            conversation=conversation, model=given.model, user=given.user, mcp=given.mcp
-        )
-        options += [word for limit in given.limit or () for word in ("--limit", limit)]
-        again = session.commands.line("chat", *([spec] if spec else []), options=options)
+        same = o.flags(conversation=conversation, model=given.model, user=given.user, mcp=given.mcp)
+        same += [word for limit in given.limit or () for word in ("--limit", limit)]
+        again = session.commands.line("chat", *([spec] if spec else []), options=same)
         note("To continue this conversation:\n", (f"  {again}", "cyan"))
-    raise typer.Exit(o.Exit.DONE if session.interactive else max(codes, default=o.Exit.DONE))
+    raise typer.Exit(0 if session.interactive else max(codes.values(), default=0))
+
+
+def _steerable(agent: Agent[Any], conversation: str, user: str | None) -> str | None:
+    """The conversation's latest run, if it waits on a call that new words should withdraw."""
+    for last in agent.runs_sync(conversation=conversation, user=user, limit=1):
+        kinds = {item.kind for item in last.pending}
+        if (
+            last.status == "waiting"
+            and last.user == user
+            and kinds & {"approval", "handoff", "timer"}
+        ):
+            return None if last.direct else last.id
+    return None
 
 
 def _typed() -> Iterator[str]:
@@ -131,8 +169,14 @@ def _piped(*, whole: bool) -> Iterator[str]:
 class _DemoSession(Session):
     """With nobody to ask, it decides by itself. That is safe because the data is fictional."""
 
+    data_created = 0.0
+
     def decision(self, run: Run[Any], item: Pending) -> Verb | None:
-        if self.interactive or item.kind == "unknown_outcome":
+        if self.demo and item.kind == "external":
+            return self._await_results(self.demo, run.id)
+        if item.duplicate_at and item.duplicate_at < self.data_created:
+            item = replace(item, duplicate_of=None)  # That call changed data that has been reset.
+        if self.interactive or item.kind not in ("approval", "handoff"):
             return super().decision(run, item)
         if not self.as_json:
             say_pending(run, item, self.file)
@@ -143,6 +187,10 @@ class _DemoSession(Session):
         if item.duplicate_of:
             return self.agent.reject(*ids, by=self.by, reason="It has been done already.")
         return self.agent.approve(*ids, by=self.by)
+
+    async def _await_results(self, demo: demos.Demo, run_id: str) -> Run[Any]:
+        await demo.deliver_results(self.agent)
+        return await self.agent.get(run_id)
 
 
 def demo(
@@ -182,6 +230,7 @@ def demo(
         return serve_agents([agent], port=port, user=user)
     commands = Commands(agent.store, o.flags(**tracing))
     session = _DemoSession(agent, commands, yes=yes, as_json=as_json, file=sys.stdout)
+    session.data_created = clock.now()
     requests = chosen.requests(options)
     if not session.interactive:
         session.by = DEMO_APPROVER
@@ -194,7 +243,7 @@ def demo(
         before = chosen.world(agent)
         if not as_json:
             say("\n", (f"[{number}/{len(requests)}] ", "dim"), (text, "bold cyan"))
-        runs.append(session.start(text, user))
+        runs.append(session.start(session.agent.run, text, user=user))
         if not as_json:
             session.show(runs[-1])
             for change in (changes := demos.changes(before, chosen.world(agent))):

@@ -5,13 +5,13 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from sureloop import Run, clock
 from sureloop.cli.options import Exit
-from sureloop.cli.output import one_line, say, say_wrapped
+from sureloop.cli.output import count, one_line, say, say_wrapped
 from sureloop.events import Pending
 from sureloop.lowlevel import (
     DEFAULT_PATH,
@@ -36,6 +36,17 @@ _HEADINGS = {
     "approval": "needs approval",
     "unknown_outcome": "is in doubt",
     "handoff": "asks for a person",
+    "external": "waits for its result",
+    "timer": "is waiting",
+}
+_WAIT_HINTS = {
+    "external": "The service should report back. To give its result by hand:",
+    "timer": "A server, a worker or `sureloop recover` wakes it then. To wake it now:",
+}
+_RESUME_HINTS = {
+    "running": "If no other process is driving it:",
+    "model_unavailable": "Its work is kept. To try again:",
+    "model_error": "Its work is kept. Once that is fixed, or with another --model:",
 }
 
 
@@ -60,14 +71,18 @@ class Commands:
             return [self.line("resume", run.id)]
         if item.kind == "approval":
             return [self.line("approve", *ids), self.line("reject", *ids)]
+        if item.kind == "external":
+            return [self.line("complete", item.ref or "REF")]
+        if item.kind == "timer":
+            return [self.line("wake", *ids)]
         if item.kind == "handoff":
             return [self.line("answer", *ids, "YOUR ANSWER")]
         return [self.line("settle", *ids, options=[f]) for f in ("--happened", "--did-not-happen")]
 
     def to_resume(self, run: Run[Any]) -> str:
         options = []
-        if run.status == "stopped" and run.reason:
-            options = ["--limit", f"{run.reason}={getattr(run.limits, run.reason) * 2}"]
+        if limit := _limit_reached(run):
+            options = ["--limit", f"{run.reason}={limit * 2}"]
         return self.line("resume", run.id, options=options)
 
 
@@ -90,7 +105,16 @@ def _is_default(store: Store) -> bool:
 def exit_code(run: Run[Any]) -> Exit:
     if run.status in ("waiting", "running"):
         return Exit.WAITING
-    return Exit.DONE if run.status == "done" else Exit.HALTED
+    return Exit.DONE if has_result(run) else Exit.HALTED
+
+
+def has_result(run: Run[Any]) -> bool:
+    """A run of one call is done whatever the call's outcome, but only "ok" gives it a result."""
+    return run.status == "done" and not (run.direct and run.calls[0].outcome != "ok")
+
+
+def _limit_reached(run: Run[Any]) -> float | None:
+    return getattr(run.limits, run.reason or "", None) if run.status == "stopped" else None
 
 
 def status_of(run: Run[Any] | Summary) -> tuple[str, str]:
@@ -112,7 +136,7 @@ def answer_text(run: Run[Any]) -> str:
 
 
 def say_pending(run: Run[Any], item: Pending, file: TextIO) -> None:
-    """Show what is to be decided. Each value is whole, and is JSON so that it is exact."""
+    """Show what the run waits for. Each value is whole, and is JSON so that it is exact."""
 
     def row(label: str, text: str, style: str = "") -> None:
         say_wrapped((label, "dim"), (text, style), file, margin=("  │ ", "yellow"))
@@ -120,8 +144,11 @@ def say_pending(run: Run[Any], item: Pending, file: TextIO) -> None:
     notes = [f"asked by {r.agent}" for r in run.tree()[1:] if r.id == item.run_id]
     notes += [f"for {run.user}"] if run.user else []
     if item.expires_at is not None:
-        left = duration(item.expires_at - clock.now())
-        notes.append("expired" if item.expired else f"expires in {left}")
+        verb = {"timer": "wakes", "external": "times out"}.get(item.kind, "expires")
+        past = "due" if item.kind == "timer" else "expired"
+        notes.append(
+            past if item.expired else f"{verb} in {duration(item.expires_at - clock.now())}"
+        )
     say(
         ("  ┌ ", "yellow"),
         (one_line(item.tool), "bold"),
@@ -129,28 +156,68 @@ def say_pending(run: Run[Any], item: Pending, file: TextIO) -> None:
         (f"  {', '.join(notes)}" if notes else "", "dim"),
         file=file,
     )
-    names = {name: one_line(name) for name in item.args}
-    column = min(max(map(len, names.values()), default=0), 24)
-    for name, value in item.args.items():
-        row(f"{names[name]:<{column}}  ", json.dumps(value, ensure_ascii=False))
-    if item.text and item.text not in item.args.values():
+    if item.summary:
+        row("", item.summary, "bold")
+    args = {} if item.kind == "timer" else item.args
+    sources = _sources(run, item) if item.kind == "approval" else {}
+    column = min(max((len(one_line(name)) for name in args), default=0), 24)
+    for name, value in args.items():
+        source = f"  ({sources[name]})" if name in sources else ""
+        row(f"{one_line(name):<{column}}  ", json.dumps(value, ensure_ascii=False) + source)
+    if item.text and item.text not in args.values():
         row("", as_text(item.text), "italic")
-    if item.duplicate_of and item.kind == "approval":
-        row("", f"DUPLICATE: the same as call {item.duplicate_of}, which took effect.", "bold red")
+    for text, style in _approval_notes(run, item) if item.kind == "approval" else ():
+        row("", text, style)
+
+
+def _sources(run: Run[Any], item: Pending) -> dict[str, str]:
+    """Where each argument's value first appeared."""
+    labels = {None: "written by the model", "request": "from the request", "edit": "edited"}
+    labels |= {call.id: f"from {call.tool}" for each in run.tree() for call in each.calls}
+    return {name: labels.get(id, "from an earlier result") for name, id in item.sources.items()}
+
+
+def _approval_notes(run: Run[Any], item: Pending) -> Iterator[tuple[str, str]]:
+    if item.duplicate_of:
+        where = f" of run {item.duplicate_run}" if item.duplicate_run else ""
+        ago = f", {duration(clock.now() - item.duplicate_at)} ago" if item.duplicate_at else ""
+        same = f"the same as call {item.duplicate_of}{where}{ago}"
+        yield f"DUPLICATE: {same}, which took effect or still may.", "bold red"
+    if item.untrusted:
+        yield "The model had read text from an untrusted source. Check each value.", "yellow"
+    if item.quorum > 1:
+        people = ", ".join(item.approved_by) or "nobody yet"
+        yield f"Needs {item.quorum} people. Approved by: {people}.", "yellow"
+    if item.editable:
+        yield f"You may edit: {', '.join(item.editable)}.", "dim"
+    if skipped := run.skipped_if_rejected(item):
+        tools = ", ".join(dict.fromkeys(call.tool for call in skipped))
+        yield f"Rejecting this also skips {count(len(skipped), 'later call')} ({tools}).", "dim"
+
+
+def batch_of(run: Run[Any]) -> list[Pending]:
+    """The approvals that can be given together. A duplicate must be approved on its own."""
+    waiting = (item for item in run.pending if item.kind == "approval")
+    return [item for item in waiting if not (item.expired or item.duplicate_of)]
 
 
 def say_status(run: Run[Any], commands: Commands, file: TextIO) -> None:
     """Say why a run is not done, and how to continue it."""
     text, colour = status_of(run)
-    if run.status == "stopped" and run.reason:
-        text = f"stopped at its limit, {run.reason}={getattr(run.limits, run.reason):g}"
+    if limit := _limit_reached(run):
+        text = f"stopped at its limit, {run.reason}={limit:g}"
     detail = f" {one_line(run.detail)}" if run.detail else ""
+    if run.status == "done" and not has_result(run):
+        call = run.calls[0]
+        text, colour = f"done, but {call.tool} ended as {call.outcome}", "red"
+        detail = f" {one_line(as_text(call.result))}"
     verb = "" if run.status in ("stopped", "failed") else "is "
     say(f"Run {run.id} {verb}", (text, colour), f".{detail}", file=file)
     for item in run.pending:
         say_pending(run, item, file)
         lines = commands.to_decide(run, item) if commands.possible else []
-        say(("  └ ", "yellow"), "To continue:" if lines else "", file=file)
+        hint = _WAIT_HINTS.get("" if item.expired else item.kind, "To continue:")
+        say(("  └ ", "yellow"), hint if lines else "", file=file)
         for line in lines:
             say((f"    {line}", "cyan"), file=file)
     if run.status in ("done", "cancelled"):
@@ -160,13 +227,6 @@ def say_status(run: Run[Any], commands: Commands, file: TextIO) -> None:
     elif run.status != "waiting":
         hint = _RESUME_HINTS.get(run.reason or run.status, "Its work is kept. To continue:")
         say(hint, "\n", (f"  {commands.to_resume(run)}", "cyan"), file=file)
-
-
-_RESUME_HINTS = {
-    "running": "If no other process is driving it:",
-    "model_unavailable": "Its work is kept. To try again:",
-    "model_error": "Its work is kept. Once that is fixed, or with another --model:",
-}
 
 
 def duration(seconds: float) -> str:
