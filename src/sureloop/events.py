@@ -220,7 +220,10 @@ class Restored(Event):
 
 @_event
 class Notified(Event):
-    """`on_pending` was called for these items. If there is an `error`, it is called again."""
+    """`on_pending` was called for these items. If there is an `error`, it is called again.
+
+    An adapter or the gateway also records in one of these that its host was given the outcome.
+    """
 
     items: tuple[str, ...]
     error: str | None = None

@@ -12,6 +12,7 @@ from sureloop.gate.decisions import check_approver
 from sureloop.journal.call import CallState
 from sureloop.journal.format import decode, encode, from_dict
 from sureloop.journal.index import event_reservations, ref_key, summarize
+from sureloop.journal.index import deleted_key, event_reservations, summarize
 from sureloop.journal.journal import Journal, read_run
 from sureloop.journal.observers import Observer
 from sureloop.journal.report import describe_write, keywords, report_lines
@@ -24,7 +25,7 @@ from sureloop.models.providers import PROVIDERS
 from sureloop.models.strings import PROTOCOLS
 from sureloop.runtime.driver import Driver
 from sureloop.runtime.driving import cancel_means_stop
-from sureloop.runtime.exchanges import load_files
+from sureloop.runtime.exchanges import exchange_of, load_files
 from sureloop.runtime.history import History, messages_of
 from sureloop.runtime.replies import configuration_now, judgement
 from sureloop.stores import CallQuery, Changes, Claim, Query, Store, StoreSpec, Summary, open_store
@@ -69,9 +70,11 @@ __all__ = [
     "configuration_now",
     "copy",
     "decode",
+    "deleted_key",
     "describe_write",
     "encode",
     "event_reservations",
+    "exchange_of",
     "find_calls",
     "from_dict",
     "index_old_runs",

@@ -13,7 +13,7 @@ from sureloop.arguments import is_number
 from sureloop.errors import UsageError
 from sureloop.events import Effect
 from sureloop.messages import ToolSpec
-from sureloop.tools import signatures
+from sureloop.tools import foreign, signatures
 from sureloop.tools.context import Context
 from sureloop.tools.controls import Approval, Budget, Hook, check_rules, is_list_of
 from sureloop.tools.results import ResultType
@@ -190,18 +190,25 @@ def tool(
     strict: bool = True,
     name: str | None = None,
 ) -> Callable[[Callable[P, R]], Tool[P, R]]:
-    """Make a tool of a typed function, whose docstring describes it and its parameters."""
+    """Make a tool of a typed function, whose docstring describes it and its parameters.
+
+    In place of the function it takes a tool of LangChain, Pydantic AI or the OpenAI Agents SDK.
+    """
     if _function is not None or effect is None:
         raise UsageError(f"A tool must say what it does: write {HOW_TO_DECLARE}.")
 
     def declare(function: Callable[P, R]) -> Tool[P, R]:
+        if theirs := foreign.read(function):
+            function = theirs.function
         if not callable(function):
             raise UsageError(f"tool(...) takes a function, not {type(function).__name__}.")
-        tool_name = (
-            getattr(signatures.underlying(function), "__name__", "") if name is None else name
-        )
-        scope = dict(sys._getframe(1).f_locals)
-        read = signatures.read(function, Context, scope, f"Tool {tool_name}")
+        own_name = getattr(signatures.underlying(function), "__name__", "")
+        tool_name = name if name is not None else theirs.name if theirs else own_name
+        if theirs and theirs.parameters is not None:
+            read = signatures.Signature(theirs.description, theirs.parameters, [], Any)
+        else:
+            scope = dict(sys._getframe(1).f_locals)
+            read = signatures.read(function, Context, scope, f"Tool {tool_name}")
 
         def executor(call: Callable[..., R]) -> Callable[..., R]:
             if read.contexts:
@@ -214,11 +221,11 @@ def tool(
 
         return Tool(
             tool_name,
-            read.description,
+            theirs.description if theirs else read.description,
             read.parameters,
             executor(function),
             effect=effect,
-            approval=approval,
+            approval=True if approval is None and theirs and theirs.needs_approval else approval,
             approver=approver,
             permit=permit,
             once=once,
