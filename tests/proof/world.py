@@ -1,35 +1,19 @@
-"""The state machine's processes, model and services, with their own books of what happened."""
+"""What really happened in the state machine, kept apart from the journal.
 
-import asyncio
+The services, the model and the people report here, and each report is held against what the
+people had agreed to. Commits are used only to learn which call is which, and when it started.
+"""
+
 import secrets
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 
-from sureloop import Agent, Context, Handoff, RunBusy, ToolError, Unavailable, tool
-from sureloop.errors import ModelError
-from sureloop.models import Reply, Results, ToolCall, UserMessage
+from sureloop import Deferred, Handoff, ToolError, Unavailable
 from sureloop.stores import open_store
-from sureloop.testing import call
-from sureloop.testing.mortal import MortalStore
 
-PAY, PAY_MORE, BOOK = call("pay", n=1), call("pay", n=2), call("book", n=1)
-POST, LOOK, CHILD = call("post", n=1), call("look", n=1), call("child", request="Go")
-REPLIES = [
-    [PAY],
-    [BOOK],
-    [PAY, BOOK],
-    [CHILD],
-    [POST],
-    [POST, PAY_MORE],
-    [LOOK, LOOK, PAY_MORE],
-    [BOOK, LOOK, PAY, PAY],
-    [ToolCall("pay", '{"n": 1, "approved": true}'), BOOK],
-    [CHILD, PAY_MORE],
-    [call("nothing"), PAY],
-    ModelError("Down.", "model_unavailable"),
-    ModelError("Too long.", "context_overflow"),
-    "",
-    "Done.",
-]
+DAY, BUDGET = 86_400, 3
+ASKS = ("pay", "book", "wire", "mail")  # The others need approval only after untrusted text.
+WRITES = (*ASKS, "post", "lock", "unlock", "send")
 # Whether the effect happens, and what the tool then returns or raises.
 ATTEMPTS = [
     (True, "ok"),
@@ -47,187 +31,172 @@ LOST_REPLY = ATTEMPTS.index((True, TimeoutError))
 
 
 @dataclass
-class Lease:
-    process: "Process"
-    claim: object
-    lost: bool = False
+class Proposal:
+    """What the model had read when it wrote a reply."""
 
-    def held(self):
-        return not self.lost and self.claim.held()
-
-    async def release(self):
-        try:
-            await self.process.stop("letting go")
-        finally:
-            await self.lose()
-
-    async def lose(self):
-        if not self.lost:
-            self.lost = True
-            await self.claim.release()
+    steers: set
+    untrusted: bool
+    root: str = ""
+    agent: str = ""
 
 
-class Process(MortalStore):
-    """One verb's view of the store. It goes from one stop to the next only when told to."""
-
-    def __init__(self, world):
-        super().__init__(world.store)
-        self.task, self.stops, self.leases = None, {}, []
-        self.stopped = asyncio.Event()
-
-    async def stop(self, place=""):
-        """Wait here, and return the machine's choice of what happens next."""
-        self.point("")
-        choice = asyncio.get_running_loop().create_future()
-        self.stops[choice] = place
-        self.stopped.set()
-        try:
-            await choice
-        finally:
-            del self.stops[choice]
-        self.point("")
-        return choice.result()
-
-    async def move(self, choices, until=None):
-        self.task.add_done_callback(lambda _: self.stopped.set())
-        for choice in (*choices, None):
-            while not (open_ := [stop for stop in self.stops if not stop.done()]):
-                if self.task.done():
-                    return
-                self.stopped.clear()
-                await asyncio.wait_for(self.stopped.wait(), 60)
-            if until in map(self.stops.get, open_):
-                return
-            if choice is not None:
-                open_[choice % len(open_)].set_result(choice)
-
-    async def append(self, run_id, seq, rows, *, claim, **options):
-        await self.stop()
-        if claim and claim.lost:  # What a store with leases promises.
-            raise RunBusy("Fenced.")
-        appended = await super().append(run_id, seq, rows, claim=claim and claim.claim, **options)
-        await self.stop()
-        return appended
-
-    async def claim(self, key):
-        await self.stop()
-        self.leases.append(lease := Lease(self, await super().claim(key)))
-        return lease
-
-    async def lose_claims(self):
-        for lease in self.leases:
-            await lease.lose()
+@dataclass
+class Write:
+    call: str
+    scope: str  # Its conversation or run, within which no write may repeat unasked.
+    tool: str
+    args: dict
+    key: str
+    root: str
+    at: float
+    known_duplicate: bool
+    guarded: bool  # False if code that has no once key and no budget admitted it.
+    succeeded: bool | None = None  # Of a deferred write, once its service has decided.
 
 
+@dataclass
 class World:
-    def __init__(self, store):
-        self.store = open_store(store)
-        self.name = secrets.token_hex(6)  # Examples share a store, and see only their own runs.
-        self.approvals = {}  # By call: what the person saw, and agreed to in time.
-        self.effects = {}  # By call: (conversation or run, tool, n).
-        self.keys = {}  # By call.
-        self.under_way = []
-        self.wrongs = []
+    store: object
+    theme: str
+    name: str = field(default_factory=lambda: secrets.token_hex(6))  # Examples share a store.
+
+    def __post_init__(self):
+        self.store = open_store(self.store)
+        self.replies, self.proposals, self.starts, self.attempts = [], {}, {}, {}
+        self.approvals = defaultdict(list)  # By call: who agreed to what, and what they saw.
+        self.standing = set()  # Of (scope, agent).
+        self.rejected, self.cancelled, self.stopped, self.deleted = set(), set(), set(), set()
+        self.steers = defaultdict(set)  # By run, those that must hold for it.
+        self.writes, self.effects, self.jobs = {}, {}, {}  # Each is a Write, by call.
+        self.delivered = set()  # The calls whose callback was acknowledged.
+        self.misjudged = set()  # A person said that these had not happened, too soon.
+        self.notified = set()
+        self.under_way, self.wrongs = [], []
         self.winding_up = False
 
-    def agent(self, process):
-        model, tools = Model(self, process), [pay, post, book, look]
-        child = Agent(f"{self.name}-child", model=model, tools=tools)
-        tools = [*tools, child.as_tool("Delegate.", name="child")]
-        return Agent(
-            self.name, model=model, tools=tools, store=process or self.store, deps=(self, process)
-        )
-
     def expect(self, holds, wrong):
-        if not holds:  # Not raised, since the loop would take that for a tool's own fault.
+        if not holds:  # It is not raised, since the loop would take that for a tool's own fault.
             self.wrongs.append(wrong)
 
-    async def write(self, process, name, n, ctx):
+    def root_of(self, run_id):
+        return self.starts[run_id].parent or run_id
+
+    def committed(self, event):
+        if event.type == "Started":
+            self.expect(event.run_id not in self.starts, "revived")
+            self.starts[event.run_id] = event
+        started, root = self.starts[event.run_id], self.root_of(event.run_id)
+        if event.type == "Proposed" and not event.by:
+            self.proposals[event.call] = Proposal(set(), False, root, started.agent)
+        elif event.type == "Replied":
+            read = self.replies[int(event.reply.model)]
+            steers = self.proposals[started.parent_call].steers if started.parent else read.steers
+            for call in event.reply.calls:
+                self.proposals[call.id] = Proposal(steers, read.untrusted, root, started.agent)
+        elif event.type == "Steered":
+            self.steers[event.run_id].add(event.text)
+        elif event.type == "Attempted" and event.tool in WRITES:
+            self.expect(not {root, event.run_id} & self.cancelled, "ran after a cancel")
+            self.expect(root not in self.stopped, "ran after a stop")
+            if self.attempts.setdefault(event.call, event.at) == event.at:
+                heard = self.proposals[event.call].steers
+                self.expect(self.steers[event.run_id] <= heard, "ran after a steer")
+
+    def steer_returned(self, root, text):
+        """A steer reaches a child a moment after its own commit, and before the verb returns."""
+        for run_id in self.starts:
+            if self.root_of(run_id) == root:
+                self.steers[run_id].add(text)
+
+    # The services.
+
+    async def write(self, process, tool, args, ctx):
         reply = [c for c in ctx.calls if c.step == ctx.calls[-1].step]
-        this = next(c for c in reply if c.tool == name and c.attempts and c.outcome is None)
-        seen, what = self.approvals.get(this.id), (ctx.metadata, name, n)
-        approved = seen and (seen.tool, seen.args) == (name, {"n": n})
-        self.expect(approved or name == "post", "unapproved")
-        self.expect(name == "book" or this.id not in self.keys, "ran twice")
-        self.expect(self.keys.setdefault(this.id, ctx.key) == ctx.key, "another key")
-        for earlier in reply[: reply.index(this)]:
-            if earlier.tool in ("pay", "post", "book", "nothing"):
-                done = (ctx.metadata, earlier.tool, earlier.args.get("n")) in self.effects.values()
-                self.expect(done, "out of order")
+        started = (c for c in reply if c.tool == tool and c.attempts and c.outcome is None)
+        this = next(c for c in started if not c.waiting)
+        seen = [item for _, _, item in self.approvals[this.id]]
+        write = Write(
+            *(this.id, ctx.metadata, tool, args, ctx.key, self.root_of(ctx.run_id)),
+            at=self.attempts[this.id],
+            known_duplicate=any(item.duplicate_of for item in seen),
+            guarded=not any(item.summary == "old" for item in seen),
+        )
+        self.expect(tool == "book" or this.id not in self.writes, "ran twice")
+        self.expect(self.writes.setdefault(this.id, write).key == ctx.key, "another key")
+        self.check_approvals(write)
+        self.check_order(write, reply[: reply.index(this)])
+        if deferred := tool == "send" or args.get("invoice") == "B":
+            self.jobs[this.id] = write
         self.under_way.append(this.id)
         try:
             choice = await process.stop("in a write")
         finally:
             self.under_way.remove(this.id)
+        if deferred:  # The service has the job, though its answer may be lost.
+            raise TimeoutError if choice % 5 == 4 else Deferred(this.id, seconds=3 * 3600)
         takes_effect, ending = ATTEMPTS[choice % len(ATTEMPTS)]
-        if takes_effect and this.id not in self.effects:
-            known = what not in self.effects.values() or (seen and seen.duplicate_of)
-            self.expect(known, "duplicated")
-            self.effects[this.id] = what
+        if takes_effect:
+            self.take_effect(write)
         return ending_of(ending)
+
+    def check_approvals(self, write):
+        proposal, approvals = self.proposals[write.call], self.approvals[write.call]
+        self.expect(write.call not in self.rejected, "ran though rejected")
+        if not (write.tool in ASKS or proposal.untrusted):
+            return
+        standing = write.tool == "mail" and (write.scope, proposal.agent) in self.standing
+        if standing and not proposal.untrusted:
+            return
+        self.expect(
+            approvals, "unapproved after untrusted text" * proposal.untrusted or "unapproved"
+        )
+        people = {by.lower() for by, args, _ in approvals if args == write.args}
+        self.expect(people, "ran with values that nobody saw")
+        if write.tool == "wire":
+            people -= {"eve"} if write.guarded else set()
+            self.expect(len(people) >= min(write.args["n"], 2), "too few approvals")
+        self.expect(any(write.at < item.expires_at for *_, item in approvals), "ran though expired")
+
+    def check_order(self, write, earlier):
+        effects = [each for each in self.effects.values() if each.scope == write.scope]
+        for call in earlier:
+            independent = call.tool == write.tool == "mail"
+            if call.tool in (*WRITES, "nothing") and not independent:
+                done = [
+                    each for each in effects if (each.tool, each.args) == (call.tool, call.args)
+                ]
+                self.expect(done, "out of order")
+        switches = ("lock", "unlock")
+        if asked := [call.tool for call in earlier if call.tool in switches]:
+            real = [each.tool for each in effects if each.tool in switches]
+            self.expect(real[-1:] == asked[-1:], "dropped a needed write")
+
+    def take_effect(self, write):
+        if write.call in self.effects:
+            return
+        counted = [e for e in (*self.effects.values(), write) if e.call not in self.misjudged]
+        self.effects[write.call] = write
+        if write.call in self.misjudged:
+            return
+        for other in counted[:-1]:
+            same = (other.scope, other.tool, other.args) == (write.scope, write.tool, write.args)
+            if same and other.root not in self.deleted:
+                self.expect(write.known_duplicate or other.known_duplicate, "duplicated")
+        wires = [each for each in counted if each.tool == "wire" and each.guarded]
+        self.expect(len({each.args["invoice"] for each in wires}) == len(wires), "key used twice")
+        for last in wires:
+            spent = sum(each.args["n"] for each in wires if 0 <= last.at - each.at < DAY)
+            self.expect(spent <= BUDGET, "over budget")
+
+    def finish_job(self, job, succeeds):
+        """The service decides once, however often it calls back."""
+        if job.succeeded is None:
+            job.succeeded = succeeds
+            if succeeds:
+                self.take_effect(job)
 
 
 def ending_of(ending):
     if isinstance(ending, type):
         raise ending
     return ending
-
-
-async def slow_permit(ctx, args):
-    """A gate takes time too, and anything may happen meanwhile."""
-    if process := ctx.deps[1]:  # A replay has none.
-        await process.stop()
-    return True
-
-
-@tool(effect="write", permit=slow_permit, timeout=600)
-async def pay(n: int, ctx: Context) -> str:
-    """Pay."""
-    world, process = ctx.deps
-    return await world.write(process, "pay", n, ctx)
-
-
-@tool(effect="write", approval=False, timeout=600)
-async def post(n: int, ctx: Context) -> str:
-    """Post, which needs no approval."""
-    world, process = ctx.deps
-    return await world.write(process, "post", n, ctx)
-
-
-@tool(effect="idempotent", timeout=600)
-async def book(n: int, ctx: Context) -> str:
-    """Book, once for each key."""
-    world, process = ctx.deps
-    return await world.write(process, "book", n, ctx)
-
-
-@tool(effect="read", timeout=600)
-async def look(n: int, ctx: Context) -> str:
-    """Look."""
-    return ending_of(ATTEMPTS[await ctx.deps[1].stop() % len(ATTEMPTS)][1])
-
-
-@dataclass
-class Model:
-    world: World
-    process: Process
-
-    async def reply(self, request):
-        self.world.expect(is_valid(request.messages), "invalid history")
-        reply = REPLIES[await self.process.stop("in the model") % len(REPLIES)]
-        if self.world.winding_up or len(request.calls) > 5:
-            reply = "Done."
-        if isinstance(reply, ModelError):
-            raise ModelError(str(reply), reply.reason)
-        return Reply(reply) if isinstance(reply, str) else Reply(calls=tuple(reply))
-
-
-def is_valid(messages):
-    """It starts with the user, and straight after each call comes its one result."""
-    asked = []
-    for message in messages:
-        answered = [r.call.id for r in message.results] if isinstance(message, Results) else []
-        if answered != asked:
-            return False
-        asked = [c.id for c in message.calls] if isinstance(message, Reply) else []
-    return isinstance(messages[0], UserMessage) and not asked
