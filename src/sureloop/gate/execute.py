@@ -84,6 +84,8 @@ class Execution:
     async def record_intent(self) -> Review | None:
         """Run the checks again, and commit the intent. None if the call is not to start now."""
         gate, call, state = self.gate, self.call, self.gate.state
+        if not (call.open and call.admitted):  # A commit for another call has brought news.
+            return None
         last_write = state.last_write
         review = await run_checks(review_of(gate, call))
         if not call.attempts and await self.ask_again(review):
