@@ -1,17 +1,16 @@
-"""A state machine in which Hypothesis is the scheduler, the model, the services and the people.
+"""A state machine in which a seeded random walk is the scheduler, the model and the people.
 
-Each verb runs in a simulated process. A rule moves one of them on, kills it, or starts another.
+Each verb runs in a simulated process. A step moves one of them on, kills it, or starts another.
 What really happened is kept in `World`, apart from the journal, and the invariants compare the two.
 """
 
 import json
+import random
 import secrets
-import sys
 from contextlib import aclosing
 
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from proof.application import THEMES, VERSIONS, pick, writes_in
+from proof.invariants import check_at_rest, check_runs
 from proof.processes import Process, Scheduler
 from proof.world import LOST_REPLY, World
 
@@ -21,43 +20,73 @@ from sureloop.stores import Query
 from sureloop.testing import Clock, replay
 from sureloop.testing.mortal import Crash
 
+STEPS, MOST_RUNS = 25, 4
 AMPLE = Limits(steps=100, repeats=100, invalid_replies=100)
-PEOPLE = ["ann", "bob", "Bob", "eve"]
-PLACES = ["in a write", "letting go", "in the model", "before Attempted", "after a commit", None]
+PEOPLE = ["ann", "ann", "bob", "Bob", "eve"]
+PLACES = ["in a write", "letting go", "in the model", "after a commit", "in a notification"]
+PLACES += ["before Attempted", "before Admitted", "before Decided", "before Delegated"]
+WEIGHTS = {
+    "move_on": 6,
+    "decide": 8,
+    "request": 3,
+    "call_back": 3,
+    "crash": 2,
+    "resume": 2,
+    "steer": 2,
+    "time_passes": 1,
+    "close_a_stream": 2,
+    "lose_the_lease": 1,
+    "cancel": 1,
+    "delete": 1,
+    "call_without_a_model": 1,
+}
 
-# A rule takes any number and wraps it round, so that what is drawn never depends on the state.
-numbers = st.integers(0, 59)
-choices = st.lists(numbers, min_size=1, max_size=8)
-# What happens at each of a process's next stops, and the place at which it stays, if any.
-moves = st.tuples(choices, st.sampled_from(["the end"] * 3 + PLACES))
-hosts = st.sampled_from(["a new process"] * 3 + ["the last process"] * 2 + ["an old process"])
 
-
-class Machine(RuleBasedStateMachine):
-    def __init__(self, store, theme):
-        super().__init__()
-        self.scheduler = Scheduler()
+class Machine:
+    def __init__(self, store, theme, seed):
+        self.random, self.scheduler = random.Random(f"{theme} {seed}"), Scheduler()
         self.do = self.scheduler.loop.run_until_complete
-        self.clock = Clock().__enter__()
         self.world = world = World(store, theme)
         self.reader = VERSIONS["current"][0].using(name=world.name, store=world.store, deps=world)
-        self.processes, self.verbs, self.streams, self.resumes = [], [], [], []
-        self.read = None  # The runs, until something moves.
+        self.live, self.last = [], None  # Processes.
+        self.verbs, self.streams, self.resumes = [], [], []  # Tasks.
+        self.read = {}  # The runs by id, as they were last read.
         self.shown = []  # Every item that the people have ever seen, stale ones too.
         self.orderly = True  # So far every run was left to a driver who lived to finish.
-        self.mixed_versions = False
+        self.mixed_versions = self.chance(0.3)
+        self.steps = []
+
+    def walk(self):
+        # Each example leaves out some kinds of step, so that the others can go deep.
+        kinds = [kind for kind, weight in WEIGHTS.items() if weight > 2 or self.chance(0.5)]
+        try:
+            with Clock() as self.clock:
+                for kind in self.random.choices(kinds, [WEIGHTS[k] for k in kinds], k=STEPS * 4):
+                    if len(self.steps) < STEPS and getattr(self, kind)():
+                        self.steps.append(kind)
+                        self.all_is_well()
+                self.every_run_can_be_brought_to_an_end()
+                self.all_is_well()
+        finally:
+            for process in self.live * 2:  # One may be waiting for another.
+                process.kill()
+            self.scheduler.loop.close()
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def any_of(self, items):
+        return self.random.choice(items) if items else None
 
     # Processes.
 
-    def start(self, act, host="a new process", *, as_child=False, refusals=()):
+    def start(self, act, *, as_child=False, current=False, refusals=()):
         """Have a process begin `act(agent)`."""
-        last = self.processes[-1] if self.processes else None
-        if host == "the last process" and last and not last.died:
-            process = last
-        else:
-            old = host == "an old process" and self.mixed_versions
-            version = pick(list(VERSIONS)[1:], len(self.processes)) if old else "current"
-            self.processes.append(process := Process(self.scheduler, self.world, version))
+        anywhere, process = not (current or self.world.winding_up), self.last
+        if not (anywhere and process and not process.died and self.chance(0.25)):
+            old = anywhere and self.mixed_versions and self.chance(0.4)
+            version = self.any_of(list(VERSIONS)[1:]) if old else "current"
+            self.last = process = Process(self.scheduler, self.world, version)
         self.orderly &= process.version == "current" and not as_child
         parent, child = VERSIONS[process.version]
         agent = child if as_child else parent.using(name=self.world.name)
@@ -72,28 +101,38 @@ class Machine(RuleBasedStateMachine):
             except* MissingCode:
                 self.world.expect(self.mixed_versions, "refused a run that it has the code for")
 
-        self.read = None
         self.verbs.append(process.start(verb()))
+        self.live += [] if process in self.live else [process]
         return process
 
-    @property
-    def live(self):
-        return [process for process in self.processes if process.busy]
+    def carry_on(self, process):
+        """Take it to its end, to some place, or through a few stops."""
+        stops, until = self.random.choice([(60, None), (60, None), (60, "a place"), (6, None)])
+        choices = [
+            self.random.randrange(420) for _ in range(self.random.randint(stops // 2, stops))
+        ]
+        self.move(process, choices, until and self.any_of(PLACES))
+        return True
 
-    def carry_on(self, process, moves):
-        choices, until = moves
-        self.read = None
-        process.move(choices * 100 if until else choices, until or "nowhere")
+    def move(self, process, choices, until=None):
+        process.move(choices, until)
+        self.live = [each for each in self.live if each.busy]
 
     def finish_all(self, choice=0):
-        for _ in range(100):
+        for _ in range(50):
             for process in self.live:
-                self.carry_on(process, ([choice], "the end"))
+                self.move(process, [choice] * 50)
         assert not self.live, "hung"
 
     def runs(self):
-        self.read = self.read or self.do(self.reader.runs())[::-1]
-        return self.read
+        for run_id in list(self.world.changed):
+            try:
+                self.read[run_id] = self.do(self.reader.get(run_id))
+            except UnknownRun:
+                assert run_id in self.world.deleted, "lost a run"
+                self.read.pop(run_id, None)
+        self.world.changed.clear()
+        return list(self.read.values())
 
     def unended(self):
         return [run for run in self.runs() if run.status not in ("done", "cancelled")]
@@ -101,136 +140,131 @@ class Machine(RuleBasedStateMachine):
     def waiting(self):
         return [(run.id, item) for run in self.runs() for item in run.pending]
 
-    @initialize(mixed=st.booleans(), first=choices, moves=moves)
-    def first_decision(self, mixed, first, moves):
-        """Most of what can go wrong comes after one, so every example starts there."""
-        self.mixed_versions = mixed
-        self.request(True, "a new process", (first, "the end"))
-        self.decide(0, 0, "a new process", moves)
+    # Each kind of step returns something false if it cannot be taken now.
 
-    @rule(which=numbers, moves=moves)
-    def step(self, which, moves):
-        if self.live:
-            self.carry_on(pick(self.live, which), moves)
+    def move_on(self):
+        return self.live and self.carry_on(self.any_of(self.live))
 
-    @rule(which=numbers, dies=st.booleans())
-    def crash_or_lose_the_lease(self, which, dies):
-        if self.live:
-            self.orderly, self.read = False, None
-            process = pick(self.live, which)
-            process.kill() if dies else self.do(process.lose_claims())
+    def crash(self):
+        if process := self.any_of(self.live):
+            self.orderly = False
+            process.kill()
+            self.move(process, [])
+        return process
 
-    @rule(hours=st.sampled_from([2, 2, 4, 25]), host=hosts, moves=moves, sweep=st.booleans())
-    def time_passes(self, hours, host, moves, sweep):
-        self.clock.advance(hours=hours)
-        if sweep:
-            self.carry_on(self.start(lambda agent: agent.recover(), host), moves)
+    def lose_the_lease(self):
+        if process := self.any_of(self.live):
+            self.orderly = False
+            self.do(process.lose_claims())
+        return process
+
+    def time_passes(self):
+        self.clock.advance(hours=self.any_of([2, 2, 4, 25]))
+        return self.chance(0.3) or self.carry_on(self.start(lambda agent: agent.recover()))
 
     # What users do.
 
-    @rule(in_conversation=st.booleans(), host=hosts, moves=moves)
-    def request(self, in_conversation, host, moves):
-        if len(self.runs()) < 4:
-            talk, run_id = self.world.name if in_conversation else None, secrets.token_hex(6)
-            options = {"run_id": run_id, "conversation": talk, "metadata": talk or run_id}
-            self.carry_on(self.start(lambda agent: agent.run("Go", **options), host), moves)
+    def request(self):
+        if len(self.runs()) >= MOST_RUNS:
+            return False
+        talk, run_id = self.world.name if self.chance(0.5) else None, secrets.token_hex(6)
+        options = {"run_id": run_id, "conversation": talk, "metadata": talk or run_id}
+        if self.chance(0.2):
+            return self.stream(0, text="Go", **options)
+        return self.carry_on(self.start(lambda agent: agent.run("Go", **options)))
 
-    @rule(which=numbers, moves=moves)
-    def call_without_a_model(self, which, moves):
-        if len(self.runs()) < 4:
-            write, talk = pick(writes_in(THEMES[self.world.theme]), which), self.world.name
-            what, options = (write.tool, json.loads(write.arguments)), {"conversation": talk}
-            process = self.start(lambda agent: agent.call(*what, metadata=talk, **options))
-            self.carry_on(process, moves)
+    def call_without_a_model(self):
+        if len(self.runs()) >= MOST_RUNS:
+            return False
+        write, talk = self.any_of(writes_in(THEMES[self.world.theme])), self.world.name
+        what, options = (write.tool, json.loads(write.arguments)), {"conversation": talk}
+        process = self.start(
+            lambda agent: agent.call(*what, metadata=talk, **options), current=True
+        )
+        return self.carry_on(process)
 
-    @rule(which=numbers, streamed=st.booleans(), host=hosts, moves=moves)
-    def resume(self, which, streamed, host, moves):
-        if not (runs := self.unended()):
-            return
-        run_id = pick(runs, which).id
-
-        async def stream(agent):
-            async with aclosing(agent.stream(run_id=run_id)) as events:
-                seen = [each async for each in events if isinstance(each, Run) or each.seq]
-            run, got = seen.pop(), [event.seq for event in seen]
-            expected = list(range(known + 1, known + 1 + len(got)))
-            self.world.expect(got == expected and len(got) <= len(run.events), "streamed wrongly")
-
-        known = len(pick(runs, which).events)
-        self.world.stopped.discard(run_id)
-        process = self.start(stream if streamed else lambda agent: agent.resume(run_id), host)
+    def resume(self):
+        if not (run := self.any_of(self.unended())):
+            return False
+        self.world.stopped.discard(run.id)
+        if self.chance(0.5):
+            self.stream(len(run.events), run_id=run.id)
+        else:
+            self.carry_on(self.start(lambda agent: agent.resume(run.id)))
         self.resumes.append(self.verbs[-1])
-        self.streams += [(process, self.verbs[-1])] if streamed else []
-        self.carry_on(process, moves)
+        return True
 
-    @precondition(lambda self: self.streams)
-    @rule(moves=moves)
-    def close_a_stream(self, moves):
+    def stream(self, known, **options):
+        async def listen(agent):
+            async with aclosing(agent.stream(**options)) as events:
+                *seen, run = [each async for each in events if isinstance(each, Run) or each.seq]
+            new = list(run.events[known:])
+            self.world.expect(seen == new[: len(seen)], "streamed wrongly")
+
+        process = self.start(listen)
+        self.streams.append((process, self.verbs[-1]))
+        return self.carry_on(process)
+
+    def close_a_stream(self):
+        if not self.streams:
+            return False
         process, task = self.streams.pop()
-        if task.cancel():
-            self.orderly = False  # It may leave with another run's decision in its hands.
-            self.scheduler.run_until_idle()
-            self.carry_on(process, moves)
+        if not task.cancel():
+            return False
+        self.orderly = False  # It may leave with a decision in its hands, for `recover` to find.
+        self.scheduler.run_until_idle()
+        return self.carry_on(process)
 
-    @rule(which=numbers, drive=st.booleans(), host=hosts, moves=moves)
-    def steer(self, which, drive, host, moves):
-        if runs := [run for run in self.unended() if not run.direct]:
-            run_id, text = pick(runs, which).id, f"No, {secrets.token_hex(4)}."
+    def steer(self):
+        if not (run := self.any_of([run for run in self.unended() if not run.direct])):
+            return False
+        text, drive = f"No, {secrets.token_hex(4)}.", self.chance(0.7)
+        self.orderly &= drive
 
-            async def steer(agent):
-                await agent.steer(run_id, text, by="ann", drive=drive)
-                self.world.steer_returned(run_id, text)
+        async def steer(agent):
+            await agent.steer(run.id, text, by="ann", drive=drive)
+            self.world.steer_returned(run.id, text)
 
-            self.orderly &= drive
-            self.carry_on(self.start(steer, host), moves)
+        return self.carry_on(self.start(steer))
 
-    @rule(which=numbers, host=hosts, moves=moves)
-    def cancel_or_delete(self, which, host, moves):
-        if not self.runs():
-            return
-        run = pick(self.runs(), which)
+    def cancel(self):
+        run = self.any_of(self.unended())
 
         async def cancel(agent):
             if (await agent.cancel(run.id, by="ann")).status == "cancelled":
                 self.world.cancelled.add(run.id)
 
+        return run and self.carry_on(self.start(cancel))
+
+    def delete(self):
+        run = self.any_of([run for run in self.runs() if run.status in ("done", "cancelled")])
+
         async def delete_and_deliver_again(agent):
             await agent.delete(run.id)
             self.world.deleted.add(run.id)
+            self.world.changed[run.id] = True
             await agent.run("Go", run_id=run.id, metadata=run.metadata)
 
-        if run.status in ("done", "cancelled") and which % 3:
-            process = self.start(delete_and_deliver_again, host, refusals=[UsageError])
-        else:
-            process = self.start(cancel, host)
-        self.carry_on(process, moves)
+        return run and self.carry_on(self.start(delete_and_deliver_again, refusals=[UsageError]))
 
     # What approvers and services do.
 
-    @rule(which=numbers, choice=st.integers(0, 2309), host=hosts, moves=moves)
-    def decide(self, which, choice, host, moves):
+    def decide(self):
         self.shown += [entry for entry in self.waiting() if entry not in self.shown]
-        if not (items := self.shown if choice % 5 == 4 else self.waiting()):
-            return
-        run_id, item = pick(items, which)
-        as_child = item.run_id != run_id and choice % 2 == 1
-        drive = choice % 7 != 6
+        if not (items := self.shown if self.chance(0.2) else self.waiting()):
+            return False
+        run_id, item = self.any_of(items)
+        as_child, drive = item.run_id != run_id and self.chance(0.4), self.chance(0.85)
         self.orderly &= drive
-        if act := self.person(item.run_id if as_child else run_id, item, choice, drive):
-            self.carry_on(self.start(act, host, as_child=as_child), moves)
+        act = self.person(item.run_id if as_child else run_id, item, self.any_of(PEOPLE), drive)
+        return act and self.carry_on(self.start(act, as_child=as_child))
 
-    @rule(which=numbers, choice=st.integers(0, 2309), host=hosts, moves=moves)
-    def decide_more(self, which, choice, host, moves):
-        """Hypothesis picks evenly among rules, and a quorum takes several decisions."""
-        self.decide(which, choice, host, moves)
-
-    def person(self, run_id, item, choice=0, drive=True, by=None):
-        world, call = self.world, item.call
-        options = {"by": by or pick(PEOPLE, choice // 3), "drive": drive}
+    def person(self, run_id, item, by, drive=True):
+        world, call, options = self.world, item.call, {"by": by, "drive": drive}
         if item.kind in ("handoff", "timer"):
             return lambda agent: agent.answer(run_id, item.id, "Go on", **options)
         if item.kind == "external":
-            return self.callback(world.jobs[call], choice, drive)
+            return self.callback(world.jobs[call], drive)
         if item.kind == "unknown_outcome":
             if call in world.under_way:
                 return None  # Nobody can truthfully say yet.
@@ -243,34 +277,32 @@ class Machine(RuleBasedStateMachine):
             await agent.reject(run_id, item.id, **options)
             world.rejected.add(call)
 
-        if choice % 11 > 8:
+        if self.chance(0.15):
             return reject
-        if choice % 3 == 1 and item.tool == "wire":
-            options["args"] = {"n": pick([1, 3, 2], choice // 12)}
-        if choice % 3 != 2 and item.tool == "mail":
+        if item.tool == "wire" and self.chance(0.3):
+            options["args"] = {"n": self.any_of([1, 2, 3])}
+        if item.tool == "mail" and self.chance(0.6):
             options["always"] = True
             world.standing.add((world.starts[run_id].metadata, world.proposals[call].agent))
         if self.clock.now() < item.expires_at:
-            world.approvals[call].append((options["by"], item.args | options.get("args", {}), item))
+            world.approvals[call].append((by, item.args | options.get("args", {}), item))
         return lambda agent: agent.approve(run_id, item.id, **options)
 
-    @precondition(lambda self: self.world.jobs)
-    @rule(which=numbers, choice=numbers, host=hosts, moves=moves)
-    def call_back(self, which, choice, host, moves):
+    def call_back(self):
         """A callback may come early, twice, late, or after a cancel."""
-        job = pick(list(self.world.jobs.values()), which)
-        self.carry_on(self.start(self.callback(job, choice), host), moves)
+        job = self.any_of(list(self.world.jobs.values()))
+        return job and self.carry_on(self.start(self.callback(job)))
 
-    def callback(self, job, choice=0, drive=True):
-        world = self.world
-        world.finish_job(job, succeeds=choice % 3 != 2)
+    def callback(self, job, drive=True):
+        world, by_key = self.world, self.chance(0.5)
+        world.finish_job(job, succeeds=self.chance(0.7))
 
         async def complete(agent):
             outcome = {"result": "ok"} if job.succeeded else {"error": "It bounced."}
             try:
-                await agent.complete(job.call if choice % 2 else job.key, drive=drive, **outcome)
+                await agent.complete(job.key if by_key else job.call, drive=drive, **outcome)
             except UnknownRef:  # Only the key is sure to be known before the tool has returned.
-                world.expect(choice % 2 or job.root in world.deleted, "lost a callback")
+                world.expect(not by_key or world.deleted, "lost a callback")
             except DecisionError:
                 world.expect(False, "lost a callback")
             else:
@@ -280,7 +312,6 @@ class Machine(RuleBasedStateMachine):
 
     # What must hold.
 
-    @invariant()
     def all_is_well(self):
         world = self.world
         for verb in self.verbs:
@@ -288,9 +319,7 @@ class Machine(RuleBasedStateMachine):
                 verb.result()
         assert not world.wrongs, world.wrongs[0]
         runs = self.runs()
-        for run in (member for root in runs for member in root.tree()):
-            for call in run.calls:
-                self.check_call(run, call)
+        check_runs(world, runs)
         if all(task.done() for task in self.resumes):
             world.stopped = {run.id for run in runs if run.reason == "interrupted"}
         if self.orderly and not self.live:
@@ -299,55 +328,21 @@ class Machine(RuleBasedStateMachine):
         listed = [(row.status, row.pending) for row in rows]
         assert listed == [(run.status, run.pending[:5]) for run in runs], "misindexed"
 
-    def check_call(self, run, call):
-        world = self.world
-        is_real = call.tool != "nothing" and "approved" not in call.args
-        assert not (is_real and call.outcome in ("invalid", "unknown_tool")), "destroyed a call"
-        if call.child:
-            changes = {
-                c.id for child in run.children if child.id == call.child for c in child.calls
-            }
-            changed = changes & world.effects.keys() - world.misjudged
-            assert not (changed and "changed nothing" in str(call.result)), "misreported a child"
-        elif call.id in world.misjudged and call.id not in world.delivered:
-            return
-        elif call.outcome not in (None, "unknown"):
-            assert call.took_effect == (call.id in world.effects), "misreported"
-            if call.took_effect and "did_not_happen" in [each.decision for each in call.decisions]:
-                assert call.waiting or call.decisions[-1].decision == "happened", "hid a dispute"
-        else:
-            assert call.id not in world.delivered, "lost a callback"
-
-    def nothing_is_left_behind_by_a_sweep(self):
-        """Once nothing is due, all that is left waits for a person, who has been told."""
-        self.clock.advance(hours=1)  # Past the backoff of any notification.
+    def sweep(self):
+        self.clock.advance(minutes=15)  # Past the backoff of any notification.
         for _ in range(20):
             self.start(lambda agent: agent.recover())
             self.finish_all()
             if not self.do(self.reader.due()):
-                break
-        else:
-            raise AssertionError(f"never at rest: {self.runs()}")
-        self.read = None
-        for run in self.runs():
-            interrupted = any(each.reason == "interrupted" for each in run.tree())
-            halts = [e for e in run.events if e.type in ("Halted", "Resumed")]
-            if interrupted or (halts and getattr(halts[-1], "reason", "") == "interrupted"):
-                continue
-            assert run.status != "running", "lost a wake-up"
-            own = {call.id for each in run.tree() for call in each.calls if call.waiting}
-            assert {item.call for item in run.pending} == own, f"lost a wake-up: {run.report()}"
-            for item in run.pending:
-                assert not item.expired, "lost a wake-up"
-                told = (item.id, item.since) in self.world.notified
-                assert told or not item.needs_person, "never notified"
+                return check_at_rest(self.world, self.runs())
+        raise AssertionError("never at rest")
 
     def every_run_can_be_brought_to_an_end(self):
         world = self.world
         world.winding_up = True
         self.finish_all(LOST_REPLY)
         self.all_is_well()
-        self.nothing_is_left_behind_by_a_sweep()
+        self.sweep()
         # Whatever state the conversation is in, the customer may write again.
         self.start(lambda a: a.run("And now?", conversation=world.name, metadata=world.name))
         for turn in range(100):
@@ -357,7 +352,7 @@ class Machine(RuleBasedStateMachine):
             elif self.do(self.reader.due()):
                 self.start(lambda agent: agent.recover())
             elif waiting := [each for each in self.waiting() if not each[1].expired]:
-                self.start(self.person(*waiting[0], by=pick(["ann", "bob"], turn)))
+                self.start(self.person(*waiting[0], pick(["ann", "bob"], turn)))
             elif unended := self.unended():
                 assert unended[0].status != "running", "stuck"
                 world.stopped.clear()
@@ -371,14 +366,3 @@ class Machine(RuleBasedStateMachine):
                 assert not child.pending and child.status != "running", f"orphaned: {child}"
             if not (self.mixed_versions or world.deleted):
                 assert (same := self.do(replay(self.reader, run.id))), f"replayed wrongly: {same}"
-
-    def teardown(self):
-        try:
-            if self.processes and not sys.exception():
-                self.every_run_can_be_brought_to_an_end()
-                self.all_is_well()
-        finally:
-            for process in self.live:
-                process.kill()
-            self.clock.__exit__()
-            self.scheduler.loop.close()

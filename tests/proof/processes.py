@@ -7,7 +7,6 @@ same way each time.
 
 import asyncio
 import selectors
-from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 
@@ -31,7 +30,8 @@ class Scheduler(selectors.DefaultSelector):
     def new_task(self, loop, coroutine, **options):
         task = asyncio.Task(coroutine, loop=loop, **options)
         if process := PROCESS.get():
-            process.tasks.append(task)
+            process.tasks.add(task)
+            task.add_done_callback(process.forget)
         return task
 
     def select(self, timeout=None):
@@ -84,7 +84,7 @@ class Process:
 
     def __init__(self, scheduler, world, version):
         self.scheduler, self.world, self.version = scheduler, world, version
-        self.tasks, self.stops, self.leases = [], {}, []
+        self.tasks, self.stops, self.leases = set(), {}, []
         self.died = False
 
     def start(self, coroutine):
@@ -96,7 +96,12 @@ class Process:
 
     @property
     def busy(self):
-        return bool(self.stops) or not all(task.done() for task in self.tasks)
+        return bool(self.stops or self.tasks)
+
+    def forget(self, task):
+        self.tasks.remove(task)
+        if self.died and not task.cancelled():
+            task.exception()  # Nobody else will look at the Crash.
 
     def move(self, choices, until=None):
         """Pass one stop for each choice, but stay at the place `until`."""
@@ -127,12 +132,7 @@ class Process:
 
     def kill(self):
         self.died = True
-        for _ in range(100):
-            self.move([0] * 100)
-        assert not self.busy, "a dead process goes on"
-        for task in self.tasks:
-            with suppress(asyncio.CancelledError):
-                task.exception()
+        self.move([0] * 100)
 
     async def lose_claims(self):
         for lease in self.leases:

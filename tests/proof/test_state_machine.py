@@ -1,30 +1,27 @@
-"""For a longer search with new examples: SURELOOP_TEST_EXAMPLES=5000 pytest THIS_FILE."""
+"""For a longer search: SURELOOP_TEST_EXAMPLES=5000 pytest --timeout=0 THIS_FILE."""
 
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis.stateful import run_state_machine_as_test
 from proof.application import THEMES
 from proof.machine import Machine
+
+from sureloop.stores import open_store
 
 EXAMPLES = int(os.environ.get("SURELOOP_TEST_EXAMPLES", 0))
 
 
-def search(store, theme, examples, shrink=False):
-    options = settings(
-        max_examples=examples,
-        stateful_step_count=30,
-        derandomize=not EXAMPLES,
-        database=None,
-        deadline=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
-    )
-    run_state_machine_as_test(lambda: Machine(store, theme), settings=options)
+def search(store, theme, seeds):
+    store = open_store(store)
+    for seed in seeds:
+        machine = Machine(store, theme, seed)
+        try:
+            machine.walk()
+        except BaseException as error:
+            error.add_note(f"Theme {theme!r}, seed {seed}, after: {', '.join(machine.steps)}")
+            raise
 
 
 @pytest.mark.parametrize("theme", THEMES)
 def test_no_interleaving_breaks_a_guarantee(store, theme):
-    search(store, theme, EXAMPLES or (5 if "://" in store else 25), shrink=bool(EXAMPLES))
+    search(store, theme, range(EXAMPLES or (5 if "://" in store else 25)))

@@ -71,6 +71,7 @@ class World:
         self.delivered = set()  # The calls whose callback was acknowledged.
         self.misjudged = set()  # A person said that these had not happened, too soon.
         self.notified = set()
+        self.changed = {}  # The ids of the runs that the machine must read again, in order.
         self.under_way, self.wrongs = [], []
         self.winding_up = False
 
@@ -86,6 +87,7 @@ class World:
             self.expect(event.run_id not in self.starts, "revived")
             self.starts[event.run_id] = event
         started, root = self.starts[event.run_id], self.root_of(event.run_id)
+        self.changed[root] = True
         if event.type == "Proposed" and not event.by:
             self.proposals[event.call] = Proposal(set(), False, root, started.agent)
         elif event.type == "Replied":
