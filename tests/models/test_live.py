@@ -47,7 +47,8 @@ async def test_a_prompt_that_does_not_fit_is_refused_and_not_cut():
 
 
 async def test_a_typed_answer_is_held_to_its_schema():
-    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-    model = from_string("ollama:smollm2", settings={"max_tokens": 20, "temperature": 0})
+    schema = {"type": "object", "properties": {"n": {"enum": ["four", "five"]}}, "required": ["n"]}
+    model = from_string("ollama:smollm2", settings={"max_tokens": 40, "temperature": 0})
     request = Request(messages=[UserMessage("What is 2 + 2?")], output_schema=schema)
-    assert isinstance(json.loads((await model.reply(request)).text)["n"], int)
+    reply = await model.reply(request)
+    assert not reply.problem and json.loads(reply.text)["n"] in ("four", "five")
