@@ -49,6 +49,7 @@ def summary(n):
 
 def call(n, rng):
     run, tool = summary(n // CALLS_PER_RUN), rng.choice(TOOLS)
+    tool = "retired" if tool == "look_up" and n < 200_000 else tool
     args = {"invoice": f"I-{n}", "to": f"vendor{rng.randrange(2000)}@example.com"}
     data = json.dumps({"args": args, "result": f"Done, {rng.randrange(10_000)} cents in all."})
     outcome = "ok" if rng.random() < 0.97 else "rejected" if tool == "pay" else "error"
@@ -107,14 +108,14 @@ async def fill_postgres(url, runs):
 
 
 async def milliseconds(*jobs, times):
-    """The median time of each job. They take turns, so that noise affects them alike."""
+    """The times of each job. They take turns, so that noise affects them alike."""
     samples = [[] for _ in jobs]
     for _ in range(times):
         for job, taken in zip(jobs, samples, strict=True):
             began = time.perf_counter()
             await job()
             taken.append((time.perf_counter() - began) * 1000)
-    return [statistics.median(taken) for taken in samples]
+    return samples
 
 
 async def measure_writes(store, calls):
@@ -136,11 +137,11 @@ async def measure_writes(store, calls):
         lambda: store.calls_with([digest(rng.randrange(calls)), secrets.token_hex(16)], 5),
         times=500,
     )
-    await store.delete([run.id])
     yield "A commit with no reservation", plain
-    yield "What a `once` key adds to it", once - plain
-    yield "What a budget adds to it", budget - plain
+    yield "Checking a `once` key, and a commit that takes it", once
+    yield "Checking a budget, and a commit that spends from it", budget
     yield "Looking for a duplicate", duplicate
+    yield "Deleting one run", *await milliseconds(lambda: store.delete([run.id]), times=3)
 
 
 def queries(calls):
@@ -150,6 +151,7 @@ def queries(calls):
         {"tool": "pay"},
         {"user": "user7"},
         {"outcome": "rejected"},
+        {"tool": "retired"},
         {"tool": "look_up", "outcome": "rejected"},
         {"tool": "pay", "by": "approver3", **quarter},
         {"text": "done"},
@@ -175,17 +177,21 @@ def queries(calls):
         yield Query(**filters, limit=50), filters
 
 
+def show(name, times):
+    print(f"| {name} | {statistics.median(times):.2f} | {min(times):.2f} |", flush=True)
+
+
 async def measure(place, runs):
     store = open_store(place)
     if not await store.find(Query(limit=1)):
         await (fill_postgres if place.startswith("postgres") else fill_sqlite)(place, runs)
-    print(f"\n| {type(store).__name__} | Rows | ms |\n| --- | ---: | ---: |")
+    print(f"\n| {type(store).__name__} | Median ms | Least ms |\n| --- | ---: | ---: |")
     async for name, taken in measure_writes(store, runs * CALLS_PER_RUN):
-        print(f"| {name} | | {taken:.2f} |", flush=True)
+        show(name, taken)
     for query, filters in queries(runs * CALLS_PER_RUN):
         verb = store.calls if isinstance(query, CallQuery) else store.find
-        (taken,) = await milliseconds(lambda: verb(query), times=5)  # noqa: B023
-        print(f"| {verb.__name__} {filters} | {len(await verb(query))} | {taken:.2f} |", flush=True)
+        (taken,) = await milliseconds(lambda: verb(query), times=9)  # noqa: B023
+        show(f"{verb.__name__} {filters}: {len(await verb(query))} rows", taken)
 
 
 async def main():
