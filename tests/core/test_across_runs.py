@@ -195,18 +195,50 @@ async def test_runs_can_be_filtered_by_datetime_and_iterated(store, monkeypatch)
 
 
 WRONG = {
-    "run": [{"text": 5}, {"drive": "no"}, {"untrusted": 1}, {"files": "a.pdf"}, {"tools": 5}, {"user": 5}, {"metadata": float("nan")}, {"limits": {}}, {"run_id": 7}],
-    "call": [{"tool": None}, {"args": "{}"}, {"args": {"a": object()}}, {"args": {"a": float("inf")}}],
-    "approve": [{"run_id": 5}, {"call_id": 5}, {"call_id": []}, {"by": None}, {"always": "no"}, {"args": []}, {"drive": 0}],
+    "run": [
+        {"text": 5},
+        {"drive": "no"},
+        {"untrusted": 1},
+        {"files": "a.pdf"},
+        {"tools": 5},
+        {"user": 5},
+        {"metadata": float("nan")},
+        {"limits": {}},
+        {"run_id": 7},
+    ],
+    "call": [
+        {"tool": None},
+        {"args": "{}"},
+        {"args": {"a": object()}},
+        {"args": {"a": float("inf")}},
+    ],
+    "approve": [
+        {"run_id": 5},
+        {"call_id": 5},
+        {"call_id": []},
+        {"by": None},
+        {"always": "no"},
+        {"args": []},
+        {"drive": 0},
+    ],
     "settle": [{"happened": "no"}, {"call_id": ["a"]}],
-    "runs": [{"since": "2027-01-01"}, {"until": datetime.now().date()}, {"until": float("nan")}, {"limit": "5"}, {"limit": -1}, {"offset": True}, {"user": 5}, {"status": "ok"}],
+    "runs": [
+        {"since": "2027-01-01"},
+        {"until": datetime.now().date()},
+        {"until": float("nan")},
+        {"limit": "5"},
+        {"limit": -1},
+        {"offset": True},
+        {"user": 5},
+        {"status": "ok"},
+    ],
     "calls": [{"since": True}, {"outcome": "done"}, {"by": ["bob"]}, {"text": 5}, {"limit": 1.5}],
     "prune": [{"before": "yesterday"}, {"user": 5}],
     "complete": [{"ref": 5}, {"error": 5}, {"error": "no", "result": 1}],
     "steer": [{"text": ""}, {"by": 5}],
     "get": [{"run_id": None}],
     "import_history": [{"messages": "hi"}, {"conversation": None}],
-}  # fmt: skip
+}
 RIGHT = {
     "run": {"text": "go"},
     "call": {"tool": "look"},

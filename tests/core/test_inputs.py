@@ -1,6 +1,7 @@
 """Files, imported histories, and histories that outgrow the context window."""
 
 import base64
+from itertools import pairwise
 
 import pytest
 from core.kit import Shop, assert_valid, outcomes
@@ -163,7 +164,7 @@ async def test_a_long_conversation_is_summarized_and_each_request_extends_the_la
     for n in range(60):
         assert (await agent.run(f"task {n}", conversation="c")).status == "done"
     requests = [request.messages for request in agent.model.requests]
-    breaks = sum(new[: len(old)] != old for old, new in zip(requests, requests[1:], strict=False))
+    breaks = sum(new[: len(old)] != old for old, new in pairwise(requests))
     assert (agent.model.refused, breaks) == (0, agent.model.summaries) and 2 <= breaks <= 8
     assert "older ones are not listed" in requests[-1][0].text
 

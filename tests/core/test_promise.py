@@ -20,6 +20,7 @@ from sureloop import (
     Handoff,
     MissingCode,
     NotFound,
+    Unavailable,
     UsageError,
     tool,
 )
@@ -441,3 +442,22 @@ async def test_a_restored_backup_doubts_every_open_write_and_starts_nothing(stor
     assert run.reason == "interrupted"
     assert ((await restored.resume(queued.id)).reason, unasked.ledger) == ("approval", [])
     assert (await agent.get(delegated.id)).reason == "approval"
+
+
+async def test_people_can_decide_while_a_tool_server_is_away():
+    shop = Shop()
+
+    class Server:
+        away = False
+
+        async def list_tools(self):
+            if self.away:
+                raise Unavailable("Away.")
+            return shop.tools
+
+    agent = shop.agent(A, "end", tools=[server := Server()])
+    run = await agent.run("go")
+    server.away = True
+    assert (await agent.approve(run.id, run.pending[0].id, by="bob")).reason == "model_unavailable"
+    server.away = False
+    assert ((await agent.resume(run.id)).status, shop.ledger) == ("done", [("A", 500)])

@@ -1,6 +1,7 @@
 """Work that ends later, and users who change their minds."""
 
 import asyncio
+from typing import NoReturn
 
 import pytest
 from core.kit import Shop, assert_valid, outcomes, told
@@ -224,3 +225,14 @@ async def test_independent_children_share_their_parents_limit():
     run = await team(Shop(), plan, 4, limits=Limits(tokens=100)).run("go")
     assert (run.reason, outcomes(run)) == ("tokens", [None] * 4)
     assert run.usage.tokens <= 100 + 4 * 10  # Each may have had one reply on its way.
+
+
+@pytest.mark.parametrize("returns", [None, NoReturn])
+async def test_a_tool_that_only_defers_takes_any_result(returns):
+    def send():
+        raise Deferred("T-1")
+
+    send.__annotations__["return"] = returns
+    agent = Agent("a", tools=[tool(effect="write", approval=False)(send)])
+    await agent.call("send")
+    assert (await agent.complete("T-1", {"fee": 1})).result() == {"fee": 1}

@@ -19,6 +19,7 @@ from sureloop.gate import duplicates
 from sureloop.gate.duplicates import Duplicate
 from sureloop.gate.gate import Gate
 from sureloop.journal.call import CallState
+from sureloop.journal.family import lineage
 from sureloop.journal.state import CHILDREN
 from sureloop.stores import OverLimit
 from sureloop.text import clean, digest, shorten, text_of
@@ -189,8 +190,9 @@ async def approved(review: Review) -> None:
     rule = tool.approval_rule
     if admitted and not review.write and admitted.expires_at is None:
         return
+    restored = any(run.state.restored for run in lineage(gate.journal))
     # A child's own writes ask for themselves, so handing it the task need not.
-    suspect = review.write and not tool.child and (await review.untrusted() or gate.state.restored)
+    suspect = review.write and not tool.child and (await review.untrusted() or restored)
     asked_before = review.edited or (admitted and admitted.expires_at is not None)
     must_ask = bool(suspect or asked_before or review.duplicate)
     if not (must_ask or await review.ask(rule.when, is_bool)):
@@ -344,6 +346,8 @@ def missing_code(gate: Gate, call: CallState) -> str | None:
     rules must leave it for one that has the right ones.
     """
     tool, admitted = gate.toolbox.tools.get(call.tool), call.admitted
+    if not tool and gate.toolbox.toolsets:  # They have not been asked, so one of them may have it.
+        return None
     if tool and admitted and (lacking := set(admitted.guards or ()) - set(guards_of(tool))):
         return f"the {min(lacking)} of {tool.name}"
     if tool and admitted and admitted.child and not tool.child:

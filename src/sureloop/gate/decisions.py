@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sureloop import clock
+from sureloop.arguments import plain_json
 from sureloop.errors import DecisionError, RunBusy
 from sureloop.events import Admitted, Decided, Decision, Event, Proposed, Wait
 from sureloop.gate import checks
@@ -276,6 +277,9 @@ async def complete(gate: Gate, call: CallState, result: Any, error: str | None) 
         finished = execution.finished("error", error, None, blocks=execution.write)
     elif result is None:  # "It is done" is news enough, whatever the tool's return type.
         finished = execution.finished("ok", None, None, took_effect=execution.write or None)
+    elif execution.tool and execution.tool.returns is type(None):  # It never returns one itself.
+        result = plain_json("result", result)
+        finished = execution.finished("ok", result, None, took_effect=execution.write or None)
     else:
         checks.require_code(gate, call)
         finished = execution.checked(result)

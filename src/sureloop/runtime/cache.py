@@ -1,7 +1,8 @@
 """The last few runs that were decided on, so that the next decision reads only what is new.
 
 A run is taken out of the cache while a verb uses it, so no two tasks ever share a journal. What is
-cached is never trusted to be current: the store is asked for newer events each time.
+cached is never trusted to be current: the store is asked for newer events each time. Work that
+goes on beside the verbs, as notifications do, keeps a journal of its own under another `use`.
 """
 
 import asyncio
@@ -16,14 +17,14 @@ from sureloop.stores import Store
 SIZE = 64
 SLOW_TO_READ = 32  # Events.
 
-_cache = per_process(lambda: (threading.Lock(), dict[tuple[Store, str], Journal]()))
+_cache = per_process(lambda: (threading.Lock(), dict[tuple[Store, str, str], Journal]()))
 
 
-async def take(store: Store, run_id: str, observers: Sequence[Observer]) -> Journal:
+async def take(store: Store, run_id: str, observers: Sequence[Observer], use: str = "") -> Journal:
     """The journal of a run that must exist, brought up to date."""
     lock, journals = _cache()
     with lock:
-        journal = journals.pop((store, run_id), None)
+        journal = journals.pop((store, run_id, use), None)
     if journal is None:
         return await Journal(store, run_id, observers).load()
     members = [journal.root]
@@ -35,13 +36,13 @@ async def take(store: Store, run_id: str, observers: Sequence[Observer]) -> Jour
     return await journal.load()
 
 
-def keep(journal: Journal) -> None:
+def keep(journal: Journal, use: str = "") -> None:
     """Give back a journal that nothing else is using."""
     state = journal.state
     likely_next = state.status == "waiting" or len(state.events) > SLOW_TO_READ
     if likely_next and not (state.ended or journal.staged):
         lock, journals = _cache()
         with lock:
-            journals[journal.store, journal.run_id] = journal
+            journals[journal.store, journal.run_id, use] = journal
             if len(journals) > SIZE:
                 del journals[next(iter(journals))]

@@ -10,6 +10,7 @@ from sureloop.gate import checks, decisions
 from sureloop.gate.decisions import Checked, Choice
 from sureloop.gate.gate import Gate
 from sureloop.journal import family
+from sureloop.journal.call import CallState
 from sureloop.journal.index import IndexedCall, ref_key
 from sureloop.journal.journal import Journal
 from sureloop.runtime.parts import Parts
@@ -28,7 +29,11 @@ async def decide(
         owner_agent, owner = await _locate(agent, journal, item)
         if owner not in gates:
             await family.follow_parents(owner)
-            gates[owner] = await _gate(owner_agent, owner)
+        call = owner.state.items[item]
+        # A tool server is asked only if that matters, so that people can decide while it is away.
+        plain = call.waiting and not (choice.edit or choice.always or _is_guarded(call))
+        if owner not in gates or (gates[owner].toolbox.toolsets and not plain):
+            gates[owner] = await _gate(owner_agent, owner, list_tools=not plain)
         checked.setdefault(owner, []).append(
             await decisions.check_choice(gates[owner], item, choice)
         )
@@ -48,7 +53,8 @@ async def refusal(agent: Parts[Any], journal: Journal, item: str, by: str) -> st
     """Why this person may not decide on the item, or None if they may."""
     try:
         owner_agent, owner = await _locate(agent, journal, item)
-        review = checks.review_of(await _gate(owner_agent, owner), owner.state.items[item])
+        call = owner.state.items[item]
+        review = checks.review_of(await _gate(owner_agent, owner, _is_guarded(call)), call)
         await decisions.check_approver(review, by)
     except DecisionError as error:
         return str(error)
@@ -92,9 +98,15 @@ def _agent_of(agent: Parts[Any], top: Journal, member: Journal) -> Parts[Any] | 
     return found
 
 
-async def _gate(agent: Parts[Any] | None, journal: Journal) -> Gate:
+def _is_guarded(call: CallState) -> bool:
+    return bool(call.admitted and call.admitted.guarded)
+
+
+async def _gate(agent: Parts[Any] | None, journal: Journal, list_tools: bool = True) -> Gate:
     if agent is None:
         return Gate(journal, Toolbox(()), None)
+    if not list_tools:
+        return Gate(journal, agent.toolbox, agent.deps)
     try:
         return await agent.gate_for(journal)
     except Unavailable as error:

@@ -13,6 +13,7 @@ from sureloop.errors import RunBusy, SureloopError, log, safe_text
 from sureloop.events import Notified
 from sureloop.journal.index import notice_due_at, notice_key, unnotified
 from sureloop.journal.journal import Journal
+from sureloop.runtime import cache
 from sureloop.runtime.parts import Parts
 from sureloop.text import clean, shorten
 
@@ -46,7 +47,7 @@ def _is_due(journal: Journal) -> bool:
 
 async def _deliver(agent: Parts[Any], run_id: str) -> None:
     try:
-        journal = await Journal(agent.store, run_id, agent.observers).load()
+        journal = await cache.take(agent.store, run_id, agent.observers, use="notifications")
         while _is_due(journal):
             claim = await agent.store.claim(f"the notifications of run {run_id}")
             try:
@@ -56,6 +57,8 @@ async def _deliver(agent: Parts[Any], run_id: str) -> None:
             finally:
                 await claim.release()
             await journal.refresh()  # Whoever added an item meanwhile found the claim taken.
+        if len(journal.state.events) > cache.SLOW_TO_READ:
+            cache.keep(journal, use="notifications")
     except RunBusy:
         pass
     except SureloopError as error:

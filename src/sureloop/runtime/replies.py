@@ -6,7 +6,7 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from sureloop.errors import ModelError, UsageError, describe
+from sureloop.errors import ModelError, Unavailable, UsageError, describe
 from sureloop.events import Answered, Configured, Corrected, Halted, Replied, Retried
 from sureloop.journal.state import State
 from sureloop.limits import MAX_CALLS_PER_REPLY, MAX_SHOWN_CHARS, MAX_TEXT_CHARS
@@ -17,7 +17,7 @@ from sureloop.runtime import summaries
 from sureloop.runtime.driver import Driver
 from sureloop.runtime.history import messages_of
 from sureloop.runtime.parts import Parts
-from sureloop.text import clean, dumps, loads, shorten
+from sureloop.text import clean, dumps, loads, shorten, text_of
 from sureloop.tools.parsing import Invalid, parse_answer
 from sureloop.tools.toolbox import Toolbox
 
@@ -113,12 +113,17 @@ async def _ask(driver: Driver, request: Request) -> Reply:
     reply, error = await driver.gate.call(driver.agent.model.reply, request)
     if isinstance(error, UsageError | ModelError):
         raise error
+    if isinstance(error, Unavailable):
+        raise ModelError(text_of(error), "model_unavailable")
     if error:
         raise ModelError(f"The model raised {describe(error)}.")
     try:
-        return repair(_recordable(reply), request)
+        repaired = repair(_recordable(reply), request)
     except (AttributeError, TypeError, ValueError, ArithmeticError, RecursionError):
         raise ModelError("The model returned no well-formed Reply.") from None
+    if request.stream and repaired.text != reply.text:  # It is written again, as repaired.
+        request.stream.discard()
+    return repaired
 
 
 def configuration(

@@ -7,7 +7,17 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, get_args, runtime_checkable
+from typing import (
+    Any,
+    Generic,
+    Never,
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    get_args,
+    runtime_checkable,
+)
 
 from sureloop.arguments import is_number
 from sureloop.errors import UsageError
@@ -77,6 +87,8 @@ class Tool(Generic[P, R]):
         self.takes_context = len(inspect.signature(self.execute).parameters) > 1
         if self.returns is None:
             self.returns = signatures.return_type(self.execute, {}, owner)
+        if self.returns in (NoReturn, Never):  # As a tool that always raises `Deferred` may say.
+            self.returns = Any
         self.result_type = ResultType(self.returns, owner)
         when = self.effect != "read" if self.approval is None else self.approval
         self.approval_rule = when if isinstance(when, Approval) else Approval(when)
