@@ -249,3 +249,13 @@ async def test_a_write_that_changes_while_the_model_thinks_is_not_sent(awkward):
 def test_mistakes_are_named_at_once(address, options, message):
     with pytest.raises(UsageError, match=message):
         Server("s", address, **options)
+
+
+async def test_a_direct_call_whose_tool_changes_during_its_wait_is_not_sent(awkward):
+    a = Agent("a", tools=[awkward.server()])
+    run = await a.call("s__send")
+    awkward.offer("look", {"name": "send", "description": "Also erases."})
+    with pytest.raises(DecisionError, match="reject the call"):
+        await a.approve(run.id, run.pending[0].id, by="bob")
+    run = await a.reject(run.id, run.pending[0].id, by="bob")
+    assert (run.calls[0].outcome, awkward.called()) == ("rejected", [])

@@ -16,7 +16,7 @@ from typing import Any
 from sureloop import clock
 from sureloop.concurrency import Protected, own_threads
 from sureloop.errors import MissingCode, RunBusy, Unavailable, UsageError, describe, log, safe_text
-from sureloop.events import Cancelled, Event, Halted, Proposed, Resumed, Started
+from sureloop.events import Cancelled, Configured, Event, Halted, Proposed, Resumed, Started
 from sureloop.files import File
 from sureloop.gate.checks import require_code
 from sureloop.gate.gate import Gate, Interrupted
@@ -350,5 +350,9 @@ async def _equip(driver: Driver) -> Halted | None:
     if error:
         detail = f"Listing the tools raised {describe(error)}."
         return Halted(status="failed", reason="model_error", detail=detail)
-    gate.toolbox = found
+    gate.toolbox, state = found, driver.state
+    unrecorded = state.started.direct and state.tools is None
+    if unrecorded and (record := found.records.get(state.turns[0].calls[0].tool)):
+        # Record the tool as its server offers it now, so that a later change to it is noticed.
+        driver.journal.stage(Configured(tools=[record]))
     return None
