@@ -8,11 +8,10 @@ from sureloop.arguments import Time, unix_time
 from sureloop.concurrency import background_loop, invoke, run_sync, spawn, sync_twin
 from sureloop.files import Attachment, media_type_of
 from sureloop.gate.checks import review_of, verdict
-from sureloop.gate.decisions import check_approver
+from sureloop.gate.decisions import Choice, check_approver, check_choice
 from sureloop.journal.call import CallState
 from sureloop.journal.format import decode, encode, from_dict
-from sureloop.journal.index import event_reservations, ref_key, summarize
-from sureloop.journal.index import deleted_key, event_reservations, summarize
+from sureloop.journal.index import deleted_key, event_reservations, ref_key, summarize
 from sureloop.journal.journal import Journal, read_run
 from sureloop.journal.observers import Observer
 from sureloop.journal.report import describe_write, keywords, report_lines
@@ -47,6 +46,7 @@ __all__ = [
     "CallQuery",
     "CallState",
     "Changes",
+    "Choice",
     "Claim",
     "Driver",
     "History",
@@ -67,6 +67,7 @@ __all__ = [
     "backup",
     "cancel_means_stop",
     "check_approver",
+    "check_choice",
     "configuration_now",
     "copy",
     "decode",

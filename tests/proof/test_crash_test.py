@@ -4,6 +4,7 @@ import pytest
 from proof.shop import Ledger, balance, charge, plan, refund, shop
 
 from sureloop import Agent, Context, UsageError, ask_person, tool
+from sureloop.stores import Query
 from sureloop.testing import (
     CrashTestFailed,
     Scripted,
@@ -95,6 +96,11 @@ async def test_a_check_that_fails_without_a_crash_says_so(verdict):
         {"setup": Bank},
         {"setup": paying(honours_its_key)()},
         {"check": lambda run, bank: bank.paid},
+        {"check": None},
+        {"by": 5},
+        {"args": {}, "text": call("pay")},
+        {"text": lambda agent, run_id: None},
+        {"user": "ann", "text": lambda agent, run_id: None},
         {"person": lambda item, bank: "yes"},
     ],
 )
@@ -134,7 +140,10 @@ async def test_a_two_level_agent_repeats_no_effect_at_any_point(store, tmp_path_
     )
     assert len(trials) > 50
     assert {len(trial.run.children) for trial in trials} == {1}
-    assert len(await shop(store, None, name="clerk").runs()) == len(trials) + 2  # Two live on.
+    kept = shop(store, None)
+    clerks = await kept.store.find(Query(agent="clerk", any_sandbox=True))
+    assert len(clerks) == len(trials) + 2  # Two live on.
+    assert await kept.runs() == []  # Trials are not listed with real runs.
 
 
 async def test_faults_refusals_and_hand_offs_survive_every_point(store, tmp_path_factory):

@@ -8,6 +8,7 @@ from sureloop.testing.crashes import CrashTestFailed, Trial, crash_point, crash_
 from sureloop.testing.differences import Difference
 from sureloop.testing.exports import export
 from sureloop.testing.faults import Clock, faulty
+from sureloop.testing.people import Steer
 from sureloop.testing.replays import Replay, replay
 from sureloop.testing.scripted import Scripted, ScriptError
 
@@ -22,6 +23,7 @@ __all__ = [
     "ScriptError",
     "Scripted",
     "StandIn",
+    "Steer",
     "Trial",
     "Turn",
     "call",

@@ -1,7 +1,8 @@
 """Run a request once for every point at which its process could die."""
 
 import copy
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -9,11 +10,14 @@ from typing import Any
 
 from sureloop import Agent, Run, Tool
 from sureloop.errors import UsageError
-from sureloop.events import Pending, Replied
+from sureloop.events import Pending
 from sureloop.lowlevel import Store, StoreSpec, Toolset, invoke, new_run_id, open_store
-from sureloop.models import Model, Reply, Request
-from sureloop.testing.faults import ModelWrapper
+from sureloop.models import Model, Reply, Request, ToolCall
+from sureloop.testing.faults import Clock, ModelWrapper
 from sureloop.testing.mortal import Crash, MortalStore
+from sureloop.testing.people import Person, approve_all
+
+Start = Callable[[Agent[Any], str], Any]  # Takes the agent and an id that is new for each trial.
 
 _process: ContextVar[MortalStore] = ContextVar("process")
 
@@ -45,17 +49,14 @@ def crash_point(name: str = "inside a tool") -> None:
         process.point(name)
 
 
-def approve_all(item: Pending, deps: Any) -> bool | None:
-    return True if item.kind == "approval" else None
-
-
 async def crash_test(
     setup: Callable[[], Any],
-    text: str,
+    text: str | ToolCall | Start,
+    args: Mapping[str, Any] | None = None,
     *,
     check: Callable[[Run[Any], Any], Any],
     person: Callable[[Pending, Any], Any] = approve_all,
-    by: str = "crash_test",
+    by: str | Sequence[str] = "crash_test",
     store: StoreSpec = None,
     **options: Any,
 ) -> list[Trial]:
@@ -63,15 +64,21 @@ async def crash_test(
 
     Args:
         setup: Returns the agent, with a fresh world as its `deps`. Called for every trial.
-        text: The request. `options` go to `Agent.run` with it.
+        text: The request, for `Agent.run`. Or a `call(...)`, for `Agent.call`. Or a function of
+            `(agent, run_id)` that uses any verbs, returns a Run, and is safe to call again.
+        args: If these are given, `text` is the name of a tool, for `Agent.call`.
         check: `(run, deps)`. It objects by an assertion, or by returning False or some text.
-        person: `(pending, deps)`. True approves, or settles as happened; False does the opposite;
-            text answers a hand-off; None leaves the run waiting.
-        by: The person's name.
+        person: `(pending, deps)`. True approves, settles as happened, completes, or lets a timer
+            run out. False does the opposite, and None leaves the run waiting. A dict edits, text
+            answers, and `Steer(text)` steers.
+        by: The person's name, or for a quorum several names.
         store: Where the trials are recorded. By default in memory, never in the agent's own.
+        options: These go to `Agent.run` or `Agent.call`.
     """
-    kept = open_store(store or ":memory:")
-    scenario = _Scenario(setup, text, check, person, by, kept, options)
+    if not callable(check):
+        raise UsageError("check is a function of (run, deps).")
+    start, kept = _start_of(text, args, options), open_store(store or ":memory:")
+    scenario = _Scenario(setup, start, check, Person(person, by), kept)
     whole = await scenario.trial(None)
     if whole.problem:
         raise CrashTestFailed([whole], "The check fails without any crash.")
@@ -83,59 +90,64 @@ async def crash_test(
     return trials
 
 
+def _start_of(request: Any, args: Mapping[str, Any] | None, options: dict[str, Any]) -> Start:
+    if args is not None and not isinstance(request, str):
+        raise UsageError('args goes with a tool\'s name, as in crash_test(setup, "pay", args=...).')
+    if callable(request):
+        if options:
+            raise UsageError(f"Pass {min(options)} to the verb that your function calls.")
+        start: Start = request
+        return start
+    if isinstance(request, ToolCall):
+        request, args = request.tool, json.loads(request.arguments)
+
+    async def run_or_call(agent: Agent[Any], run_id: str) -> Run[Any]:
+        given = options | {"run_id": run_id}
+        if options.get("conversation"):  # Or the model would be sent the trials before this one.
+            given["conversation"] = run_id
+        if args is None and (agent.model or request not in agent.toolbox.tools):
+            return await agent.run(request, **given)
+        return await agent.call(request, args, **given)
+
+    return run_or_call
+
+
 @dataclass
 class _Scenario:
     setup: Callable[[], Any]
-    text: str
+    start: Start
     check: Callable[[Run[Any], Any], Any]
-    person: Callable[[Pending, Any], Any]
-    by: str
+    person: Person
     store: Store
-    options: dict[str, Any]
 
     async def trial(self, fatal: int | None) -> Trial:
         agent = await invoke(self.setup) if callable(self.setup) else None
         if not isinstance(agent, Agent):
             raise UsageError("setup is a function that returns an Agent with fresh deps.")
-        process, options = MortalStore(self.store, fatal), self.options | {"run_id": new_run_id()}
-        if options.get("conversation"):  # Or each trial would be a duplicate of those before it.
-            options["conversation"] = options["run_id"]
-        agent = _steadied(agent, process)
-        token = _process.set(process)
-        try:
-            with suppress(Crash):
-                run = await self.play(agent.using(store=process), options)
-        finally:
-            _process.reset(token)
-        if process.died:
-            run = await self.play(agent.using(store=self.store), options)
-        point = f"{fatal}. {process.died}" if process.died else "no crash"
-        return Trial(point, run, await self.objection(run, agent.deps))
+        process, run_id = MortalStore(self.store, fatal), new_run_id()
+        # In a sandbox of its own, a trial uses up no other's once keys and budgets.
+        agent = _steadied(agent, process).using(sandbox=run_id)
+        with Clock() as clock:
+            token = _process.set(process)
+            try:
+                with suppress(Crash):
+                    run = await self.play(agent.using(store=process), run_id, clock)
+            finally:
+                _process.reset(token)
+            if process.died:
+                process.replaced = True
+                run = await self.play(agent.using(store=self.store), run_id, clock)
+            point = f"{fatal}. {process.died}" if process.died else "no crash"
+            return Trial(point, run, await self.objection(run, agent.deps))
 
-    async def play(self, agent: Agent[Any], options: dict[str, Any]) -> Run[Any]:
+    async def play(self, agent: Agent[Any], run_id: str, clock: Clock) -> Run[Any]:
         """Take the run as far as it and the person will go. The same id again resumes it."""
-        run = await agent.run(self.text, **options)
-        while later := await self.decide(agent, run):
-            if later.events == run.events:
-                break
+        run = await invoke(self.start, agent, run_id)
+        if not isinstance(run, Run):
+            raise UsageError("A function in place of the text must return the Run to check.")
+        while (later := await self.person.act(agent, run, clock)) and later.events != run.events:
             run = later
         return run
-
-    async def decide(self, agent: Agent[Any], run: Run[Any]) -> Run[Any] | None:
-        for item in run.pending:
-            match item.kind, await invoke(self.person, item, agent.deps):
-                case _, None:
-                    continue
-                case "approval", bool(agreed):
-                    verb = agent.approve if agreed else agent.reject
-                    return await verb(run.id, item.id, by=self.by)
-                case "unknown_outcome", bool(happened):
-                    return await agent.settle(run.id, item.id, happened=happened, by=self.by)
-                case "handoff", str(answer):
-                    return await agent.answer(run.id, item.id, answer, by=self.by)
-            wanted = "text" if item.kind == "handoff" else "True, False"
-            raise UsageError(f"For {item.kind}, person must return {wanted} or None.")
-        return None
 
     async def objection(self, run: Run[Any], deps: Any) -> str | None:
         try:
@@ -150,17 +162,19 @@ class _Scenario:
 
 
 class _Steady(ModelWrapper):
-    """Gives again the reply that the crash lost, so that a script does not lose its place."""
+    """Gives again the replies that the crash lost, so that a script does not lose its place."""
 
-    def __init__(self, model: Model, process: MortalStore) -> None:
+    def __init__(self, model: Model, agent: str, process: MortalStore) -> None:
         super().__init__(model)
-        self.process = process
+        self.agent, self.process = agent, process
 
     async def reply(self, request: Request) -> Reply:
-        lost, self.process.lost = self.process.lost, None
-        if isinstance(lost, Replied):
-            return lost.reply
+        unrecorded = self.process.unrecorded[self.agent, request.text]
+        if self.process.replaced and unrecorded:
+            return unrecorded.pop(0)
         reply: Reply = await invoke(self.model.reply, request)
+        if not self.process.replaced:
+            unrecorded.append(reply)
         return reply
 
 
@@ -171,4 +185,5 @@ def _steadied(agent: Agent[Any], process: MortalStore) -> Agent[Any]:
             tool.child = _steadied(child, process)
         return tool
 
-    return agent.using(model=_Steady(agent.model, process), tools=list(map(steadied, agent.tools)))
+    model = agent.model and _Steady(agent.model, agent.name, process)
+    return agent.using(model=model, tools=list(map(steadied, agent.tools)))

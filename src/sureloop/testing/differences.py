@@ -71,9 +71,17 @@ def of_call(tool: Tool[..., Any] | None, call: CallState, then: ev.Event, now: e
     return []
 
 
+def of_attempt(tool: Tool[..., Any] | None, then: ev.Attempted) -> Found:
+    if tool is None or tool.untrusted == bool(then.untrusted):
+        return []
+    now = "now" if tool.untrusted else "no longer"
+    return [("tools", f"The results of {tool.name} are {now} marked as untrusted.")]
+
+
 def of_result(tool: Tool[..., Any] | None, then: ev.Finished) -> Found:
     cut = isinstance(then.result, str) and _SHORTENED.search(then.result)
-    if tool is None or tool.child or then.outcome != "ok" or cut:
+    bare = then.via and then.result is None  # A callback or a look-up only said that it was done.
+    if tool is None or tool.child or then.outcome != "ok" or cut or bare:
         return []
     for error in tool.result_type.schema.iter_errors(then.result):
         if not (error.instance is None and error.validator_value == "number"):  # That was a NaN.
@@ -108,7 +116,10 @@ def _rests_on_other_calls(tool: Tool[..., Any], event: ev.Event) -> bool:
 def _verdict(event: ev.Event) -> str:
     if isinstance(event, ev.Admitted):
         what = "a child agent" if event.child else f'"{event.effect}"'
-        return f"allowed as {what} {'with' if event.expires_at else 'without'} approval"
+        if event.standing_by:
+            return f"allowed as {what} by a standing approval"
+        people = f" by {event.quorum} people" if event.quorum else ""
+        return f"allowed as {what} {'with' if event.expires_at else 'without'} approval{people}"
     return event.outcome if isinstance(event, ev.Finished) else event.type
 
 

@@ -31,7 +31,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError
 
 @dataclass(frozen=True)
 class Recording:
-    """A run with its tree and the earlier runs of its conversation, which checks may rest on."""
+    """A run with its tree, and the runs of its conversation that checks may have rested on."""
 
     run_id: str
     runs: dict[str, State]
@@ -64,10 +64,14 @@ async def from_store(store: Store, run_id: str) -> Recording:
     root = (await Journal(store, run_id).load()).root
     started, runs = root.state.started, []
     if started.conversation:
-        for earlier in await store.conversation(started.conversation, started.agent, started.user):
-            if earlier.id == root.run_id:
-                break
-            if await (journal := Journal(store, earlier.id)).refresh():
+        # While the run waited, a later one may have read untrusted text or been approved for good.
+        is_later = False
+        for other in await store.conversation(started.conversation, started.agent, started.user):
+            if other.id == root.run_id:
+                is_later = True
+            elif await (journal := Journal(store, other.id)).refresh():
+                if is_later and journal.state.started.at > root.state.events[-1].at:
+                    break
                 runs += await journal.tree()
     states = {run.run_id: run.state for run in (*runs, *await root.tree())}
     files = await load_files(store, _attachments(states))

@@ -85,7 +85,7 @@ class _FaultyToolset:
 
 
 class ModelWrapper:
-    """Has the name and the price of the model inside it."""
+    """Has the name, the price and the context window of the model inside it."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -94,6 +94,10 @@ class ModelWrapper:
     @property
     def priced(self) -> bool:
         return is_priced(self.model)
+
+    @property
+    def context_tokens(self) -> int | None:
+        return getattr(self.model, "context_tokens", None)
 
 
 class _FaultyModel(ModelWrapper):
@@ -117,7 +121,7 @@ class _FaultyModel(ModelWrapper):
 
 
 class Clock:
-    """Moves the time that approvals and idempotency keys expire by, in this whole process.
+    """Moves the time that approvals, timers, budgets and keys go by, in this whole process.
 
     Use it as a context manager, which puts the time back. Timeouts and `Limits.seconds` stay real.
     """

@@ -4,11 +4,13 @@ All that outlasts a process is its commits and its tools' effects. So dying befo
 commit covers every case: the moment after a tool's effect is the one before its result's commit.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from sureloop import events as ev
 from sureloop.lowlevel import Store, decode
+from sureloop.models import Reply
 
 
 class Crash(BaseException):
@@ -24,7 +26,10 @@ class MortalStore:
         self._store, self.fatal = store, fatal
         self.passed = 0
         self.died: str | None = None  # Where.
-        self.lost: ev.Replied | None = None  # A reply that it was about to commit.
+        self.replaced = False  # Another process has taken its place.
+        # The replies that it got and has not committed, by their run's agent and request.
+        self.unrecorded: dict[tuple[str, str], list[Reply]] = defaultdict(list)
+        self._requests: dict[str, tuple[str, str]] = {}  # The same two, by run.
         self._attempted: set[str] = set()
 
     @property
@@ -33,10 +38,10 @@ class MortalStore:
             raise Crash(self.died)
         return self._store
 
-    def point(self, where: str, lost: ev.Replied | None = None) -> None:
+    def point(self, where: str) -> None:
         self.passed += 1
         if self.passed == self.fatal:
-            self.died, self.lost = where, lost
+            self.died = where
         if self.died:
             raise Crash(self.died)
 
@@ -52,12 +57,18 @@ class MortalStore:
             self._attempted.discard(last.call)
             if isinstance(last, ev.Attempted):
                 self._attempted.add(last.call)
-        self.point(
-            f"{ran}before {what}", next((e for e in events if isinstance(e, ev.Replied)), None)
-        )
+        self.point(f"{ran}before {what}")
         appended = await self._store.append(run_id, seq, rows, **options)
+        for event in events if appended else ():
+            self._note(event)
         self.point(f"after {what}")
         return appended
+
+    def _note(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Started):
+            self._requests[event.run_id] = event.agent, event.text
+        elif isinstance(event, ev.Replied | ev.Summarized) and event.run_id in self._requests:
+            self.unrecorded[self._requests[event.run_id]].clear()
 
     def __getattr__(self, name: str) -> Any:
         """Every other use of the store. A claim is released as the Crash unwinds, as at a death."""

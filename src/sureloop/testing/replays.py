@@ -12,7 +12,7 @@ from typing import Any
 from sureloop import Agent, lowlevel
 from sureloop import events as ev
 from sureloop.errors import DecisionError, ModelError, UsageError
-from sureloop.lowlevel import Changes, Driver, Journal, State
+from sureloop.lowlevel import Changes, Choice, Driver, Journal, State
 from sureloop.testing import differences
 from sureloop.testing.differences import Difference, Found
 from sureloop.testing.exports import Recording, from_file, from_store
@@ -93,14 +93,15 @@ class _Replayer:
                 call = state.calls[then.call]
                 now = await lowlevel.verdict(gate, call)
                 return differences.of_call(gate.toolbox.tools.get(then.tool), call, then, now)
-            case ev.Finished() if not state.calls[then.call].suspended:
+            case ev.Attempted(attempt=1):
+                return differences.of_attempt(gate.toolbox.tools.get(then.tool), then)
+            case ev.Finished():
                 return differences.of_result(gate.toolbox.tools.get(then.tool), then)
             case ev.Answered() | ev.Corrected() if reply := state.unjudged():
                 return differences.of_answer(then, await lowlevel.judgement(driver, reply))
-            case ev.Decided():
-                review = lowlevel.review_of(gate, state.calls[then.call])
+            case ev.Decided() | ev.Proposed() if then.by:
                 try:
-                    await lowlevel.check_approver(review, then.by)
+                    await _decide_again(driver, then, then.by)
                 except DecisionError as error:
                     return [("approver", f"This decision would now be refused: {error}")]
         return []
@@ -137,6 +138,18 @@ class _Replayer:
             gate = await agent.gate_for(journal)
             self.drivers[run_id] = Driver(agent, gate)
         return self.drivers[run_id]
+
+
+async def _decide_again(driver: Driver, then: ev.Decided | ev.Proposed, by: str) -> None:
+    gate, call = driver.gate, driver.state.calls[then.call]
+    if isinstance(then, ev.Proposed):
+        old, new = map(lowlevel.parse_arguments, (call.arguments, then.arguments))
+        edit = {name: new[name] for name in new if name not in old or new[name] != old[name]}
+        await lowlevel.check_choice(gate, call.item, Choice("approved", by, edit=edit))
+    elif then.always:
+        await lowlevel.check_choice(gate, call.item, Choice("approved", by, always=True))
+    else:
+        await lowlevel.check_approver(lowlevel.review_of(gate, call), by)
 
 
 def _agents_by_run(agent: Agent[Any], recording: Recording) -> dict[str, Any]:
