@@ -115,12 +115,12 @@ def test_a_value_is_edited_on_its_card(tab, agent, store):
     agent.run_sync(together(ask("pay", vendor="V", cents=900, memo="\nA\r\nB"), REFUND))
     page = tab()
     page.get_by_text("Change cents, memo").click()
-    page.get_by_label("cents", exact=True).fill("-")
+    page.get_by_role("textbox", name="cents").fill("-")
     button(page, "Approve all").click()
     expect(page.get_by_role("alert")).to_contain_text("Approve that one by itself")
     button(page, "Approve with changes").click()
     expect(page.locator(".item [role=alert]")).to_contain_text("cents must be a number")
-    page.get_by_label("cents", exact=True).fill("800")
+    page.get_by_role("textbox", name="cents").fill("800")
     button(page, "Approve with changes").click()
     expect(page.locator(".item").first).to_contain_text("took effect")
     assert agent.deps.refunds == [("V", 800, "\nA\r\nB")]
@@ -301,7 +301,7 @@ def test_a_refused_start_keeps_the_agent_and_the_text(browser, mount, agent):
 def test_a_providers_outage_and_a_resume(browser, mount, agent, store):
     replies = [error(503, "Overloaded")] * 2 + [Turn("Back.", usage=Usage(1000, 500))]
     with StandIn(*replies) as provider:
-        model = provider.model(name="gpt-4o", retries=1)
+        model = provider.model(price=(2.5, 10), retries=1)
         url, page = mount(agent.using(model=model)), browser.new_page()
         browser.add_cookies([{"name": "who", "value": "boss", "url": url}])
         page.goto(f"{url}/runs")

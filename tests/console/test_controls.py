@@ -164,11 +164,8 @@ def test_search_finds_runs_by_any_of_their_text_within_what_one_may_see(mount, s
             "q=%22%25%00'*": [],
         }.items():
             assert listed(aud.get(f"/runs?{query}")) == [run.id for run in found], query
-        assert re.findall("Changed|None", words(aud.get("/runs?status=done"))) == [
-            "None",
-            "None",
-            "Changed",
-        ]
+        changes = re.findall("Changed|No change", words(aud.get("/runs?status=done")))
+        assert changes == ["No change", "No change", "Changed"]
         assert listed(eve.get("/runs?q=A-100")) == []
         assert [r["id"] for r in aud.get("/api/runs?text=A-100").json()["runs"]] == [mailed.id]
         [call] = aud.get("/api/calls?by=bob&since=1").json()["calls"]

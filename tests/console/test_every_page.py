@@ -3,6 +3,7 @@
 Set SURELOOP_SCREENSHOTS to a folder to get a picture of each page, wide, narrow and dark.
 """
 
+import itertools
 import os
 from pathlib import Path
 
@@ -115,34 +116,50 @@ def press(page, button):
     return response.value.status
 
 
-def test_every_button_works_in_every_state(page, url, agent, store):
+OPEN = {"Yes, cancel it", "Send"}
+BUTTONS = {
+    "running": OPEN,
+    "approval": {*OPEN, "Approve", "Reject"},
+    "group": {*OPEN, "Approve", "Always approve", "Approve all", "Reject"},
+    "child": {*OPEN, "Approve", "Reject"},
+    "handoff": {*OPEN, "Answer"},
+    "doubt": {*OPEN, "It happened", "It did not happen"},
+    "timer": {*OPEN, "Go on now"},
+    "external": OPEN,
+    "stopped": {*OPEN, "Resume"},
+    "failed": {*OPEN, "Resume"},
+    "cancelled": {"Send"},
+    "done": {"Send"},
+    "direct": {"Yes, cancel it", "Approve", "Always approve", "Reject"},
+}
+
+
+@pytest.mark.parametrize("state", BUTTONS)
+def test_every_button_of_a_run_works(page, url, agent, store, state):
     pressed = set()
-    for state, make in makers(agent).items():
-        for where in ("/runs/{0.id}", "/conversations/{0.conversation}", "/"):
-            number = 0
-            while True:  # Each press gets a run of its own.
-                run = make()
-                buttons = open_all(page, url + where.format(run))
-                if where == "/":
-                    buttons = page.locator(f".group:has(a[href$='{run.id}']) button")
-                count = buttons.count()
-                if number < count:
-                    name = buttons.nth(number).inner_text()
-                    assert press(page, buttons.nth(number)) == 200, (state, where, name)
-                    pressed.add(name)
-                agent.cancel_sync(run.id, by="test")
-                if (number := number + 1) >= count:
-                    break
+    for where in ("/runs/{0.id}", "/conversations/{0.conversation}", "/"):
+        for number in itertools.count():  # Each press gets a run of its own.
+            run = makers(agent)[state]()
+            buttons = open_all(page, url + where.format(run))
+            if where == "/":
+                buttons = page.locator(f".group:has(a[href$='{run.id}']) button")
+            if number < (count := buttons.count()):
+                pressed.add(name := buttons.nth(number).inner_text())
+                assert press(page, buttons.nth(number)) == 200, (where, name)
+            agent.cancel_sync(run.id, by="test")
+            if number + 1 >= count:
+                break
+    assert pressed == BUTTONS[state]
+
+
+def test_every_other_button_works(page, url, agent, store):
+    pressed = set()
     for path in other_pages(agent, makers(agent)["done"]()).values():
         for number in range(open_all(page, url + path).count()):
             button = open_all(page, url + path).nth(number)
             pressed.add(name := button.inner_text())
             assert press(page, button) == 200, (path, name)
-    assert pressed == {
-        *("Approve", "Always approve", "Approve all", "Reject", "Answer", "Go on now"),
-        *("It happened", "It did not happen", "Resume", "Yes, cancel it", "Send"),
-        *("Start run", "Search", "Filter", "Call pay"),
-    }
+    assert pressed == {"Start run", "Search", "Filter", "Call pay"}
 
 
 def test_every_page_is_accessible_and_fits_a_phone(page, url, agent):

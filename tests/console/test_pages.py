@@ -179,7 +179,7 @@ def test_a_pattern_leads_to_its_runs(as_, agent):
     agent.run_sync(ask("echo", text="fine"))
     waiting, aud = agent.run_sync(REFUND).id, as_("aud")
     patterns = aud.get("/patterns")
-    assert "echo invalid 2 of 4 runs 2 of its 3 calls" in words(patterns)
+    assert "echo invalid 2 of 4 runs 2 of 3 calls" in words(patterns)
     assert listed(aud.get(links(patterns, "/patterns/call")[0])) == invalid[::-1]
     assert listed(aud.get(links(patterns, "/patterns/status")[0])) == [waiting]
 

@@ -8,7 +8,9 @@ import { follow } from "./live.js";
 // A link to a call opens that call's row.
 function openTarget() {
   const target = document.getElementById(location.hash.slice(1));
-  if (target?.matches("details")) target.open = true;
+  if (!target?.matches("details")) return;
+  target.open = true;
+  target.scrollIntoView();
 }
 
 localize(document);

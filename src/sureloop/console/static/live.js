@@ -30,9 +30,11 @@ function show(page) {
   const pointed = all(":is(a, button, summary, textarea, input):hover", main).at(-1);
   const focused = main.contains(document.activeElement) && document.activeElement;
   const focusedCard = focused && focused.closest(".item");
-  const anchor = pointed ?? (focused && inView(focused) && !focused.closest(".reply") ? focused : null);
+  const selected = getSelection().isCollapsed ? null : getSelection().anchorNode.parentElement;
+  // What the reader is attending to stays at the same place in the window.
+  const anchor = [pointed, selected, focused].find((each) => each && each !== main && inView(each) && !each.closest(".reply"));
   const anchorTop = anchor && top(anchor);
-  const atEnd = scrollY + innerHeight > document.body.scrollHeight - 8;
+  const following = main.querySelector(".chat") && scrollY + innerHeight > document.body.scrollHeight - 8;
   const tops = new Map(all(DECISIONS).map((form) => [form, top(form)]));
   // A decided card keeps its height, so that the cards below it stay where they are.
   const heights = all(".item").map((card) => [card, card.getBoundingClientRect().height]);
@@ -43,8 +45,8 @@ function show(page) {
   document.title = page.title;
   morph(document.getElementById("badge"), page.getElementById("badge"));
 
-  if (anchor?.isConnected && !anchor.closest(".reply")) scrollBy(0, top(anchor) - anchorTop);
-  else if (atEnd && main.querySelector(".chat") && getSelection().isCollapsed) scrollTo(0, document.body.scrollHeight);
+  if (anchor?.isConnected && !(following && anchor === focused)) scrollBy(0, top(anchor) - anchorTop);
+  else if (following) scrollTo(0, document.body.scrollHeight);
   if (focused && !focused.isConnected) focusedCard?.focus({ preventScroll: true });
   all(DECISIONS).filter((form) => !(Math.abs(tops.get(form) - top(form)) < 3)).forEach(arm);
   all(".item").forEach(markEdited);
