@@ -107,15 +107,17 @@ def test_each_attempt_at_the_model_shows_with_its_cause(as_, agent):
 
 
 def test_a_long_runs_timeline_comes_in_pages_that_miss_no_step(as_, agent):
-    script = [call("echo", text=str(n)) for n in range(204)]
+    script = [call("echo", text=str(n)) for n in range(104)]
     run = agent.using(model=Scripted(*script, "See [1].")).run_sync("Go", limits=Limits(steps=300))
     aud, path, seen = as_("aud"), f"/runs/{run.id}", []
     assert f"{path}?upto=1#call-{run.calls[0].id}" in aud.get(path).text
-    for query in ("", "?upto=105", "?upto=5"):
+    for query in ("", "?upto=55", "?upto=5"):
         page = aud.get(path + query)
         seen = [int(n) for n in re.findall(r"<b>Step (\d+)", page.text)] + seen
         assert query == "?upto=5" or f"?upto={seen[0] - 1}#timeline" in page.text
-    assert seen == list(range(1, 206))
+    assert seen == list(range(1, 106))
+    agent.delete_sync(run.id)
+    assert aud.get(path).status_code == 404
 
 
 def test_a_conversation_is_its_turns_in_order_and_is_private(as_, agent):

@@ -22,7 +22,7 @@ from sureloop.lowlevel import Query
 from sureloop.text import clean, digest, shorten, visible
 
 MAX_BADGE = 99
-TIMELINE_STEPS = 100  # How many steps one page of a run shows.
+TIMELINE_STEPS = 50  # How many steps one page of a run shows.
 
 # What a bad value in an address or a form should have been, by the start of Pydantic's error type.
 _EXPECTED = {

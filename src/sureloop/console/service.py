@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import fastapi
@@ -31,6 +31,9 @@ from sureloop.lowlevel import (
 from sureloop.models import ToolSpec
 from sureloop.text import digest, dumps
 
+LONG_RUN_EVENTS = 200
+LONG_RUNS_KEPT = 8
+
 Action = Literal["decide", "answer", "control", "raise_limit"]
 Uploads = Annotated[Sequence[UploadFile], fastapi.File()]
 
@@ -42,6 +45,7 @@ class Service:
     background: Background
     admit: Callable[[Person, str, str], Any] | None
     examples: Sequence[str]
+    _long_runs: dict[str, Journal] = field(default_factory=dict)
 
     # Reading.
 
@@ -69,20 +73,28 @@ class Service:
         user = query.user if person.sees_all else person.id
         return await find_calls(self.store, replace(query, user=user))
 
-    async def journal(self, person: Person, run_id: str) -> Journal:
+    async def journal(self, person: Person, run_id: str, known: Journal | None = None) -> Journal:
         """Somebody else's run looks exactly like one that does not exist, and so does a trial."""
-        journal = await Journal(self.store, run_id).load()
+        journal = await (known or Journal(self.store, run_id)).load()
         started = journal.state.started
         if not person.may_see(None if started.sandbox else started.user):
             raise UnknownRun(run_id)
         return journal
 
     async def read(self, person: Person, run_id: str) -> Run[Any]:
-        return await (await self.journal(person, run_id)).snapshot()
+        """An open page asks again and again, so of a long run only the new events are read."""
+        journal = await self.journal(person, run_id, self._long_runs.pop(run_id, None))
+        run = await journal.snapshot()
+        if len(run.events) > LONG_RUN_EVENTS:
+            self._long_runs[run_id] = journal
+            if len(self._long_runs) > LONG_RUNS_KEPT:
+                del self._long_runs[next(iter(self._long_runs))]
+        return run
 
     async def root(self, person: Person, run_id: str) -> Run[Any]:
         """The top-level run, through which everything below it is decided and driven."""
-        return await (await self.journal(person, run_id)).root.snapshot()
+        run = await self.read(person, run_id)
+        return await self.root(person, run.parent) if run.parent else run
 
     async def file(self, person: Person, run_id: str, wanted: str) -> tuple[Attachment, bytes]:
         run = await self.read(person, run_id)
