@@ -266,6 +266,8 @@ def test_after_a_restart_a_sign_in_returns_to_the_page_with_what_was_typed(brows
         page.keyboard.press("Enter")
         expect(page.get_by_label("Your answer")).to_have_value("The red one")
         assert page.url.endswith(f"/runs/{run.id}")
+        page.goto(f"{url}/runs/{run.id}")  # The shared link needs no second sign-in.
+        expect(page.get_by_label("Your answer")).to_be_visible()
 
 
 def test_a_form_outlasts_an_ended_sign_in(tab, browser, agent, url):

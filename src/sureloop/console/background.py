@@ -13,7 +13,7 @@ from typing import Any
 
 from sureloop import Agent, Limits, Run, clock
 from sureloop.errors import RunBusy, UnknownRun, log, safe_text
-from sureloop.events import Corrected, Event, Replied, TextDelta, TextDiscarded
+from sureloop.events import Event, Replied, TextDelta, TextDiscarded
 from sureloop.lowlevel import Observer, Query, State, Store, wake
 
 BUSY_SECONDS = 0.5
@@ -36,9 +36,7 @@ class Drafts(Observer):
     def observe(self, event: Event, state: State) -> None:
         if isinstance(event, TextDelta):
             self._pieces.setdefault(event.run_id, []).append(event.text)
-        elif isinstance(event, TextDiscarded | Corrected) or (
-            isinstance(event, Replied) and event.reply.calls
-        ):
+        elif isinstance(event, TextDiscarded | Replied):
             self._pieces.pop(event.run_id, None)
 
     def release(self, state: State) -> None:

@@ -31,11 +31,12 @@ class Card:
     refusal: str | None = None  # Why the person may not decide.
     approved: bool = False  # The person has, and more people must.
     original: Call | None = None  # The call that this one duplicates.
+    untrusted: list[str] = field(default_factory=list)  # Arguments taken from a stranger's text.
 
     @property
     def needs_care(self) -> bool:
         """Such a card is left out of "Approve all", and the Enter key does not fall on it."""
-        return bool(self.admitted.duplicate_of) or deceives(self.call.args)
+        return bool(self.admitted.duplicate_of or self.untrusted) or deceives(self.call.args)
 
     @property
     def approvable(self) -> bool:
@@ -115,12 +116,20 @@ def _cards(
             waited.add(event.call)
         elif isinstance(event, ev.Configured):
             descriptions |= {tool["name"]: tool["description"] for tool in event.tools or ()}
+    untrusted = {
+        event.call if isinstance(event, ev.Attempted) else "request"
+        for member in root.tree()
+        for event in member.events
+        if isinstance(event, ev.Attempted | ev.Started) and event.untrusted
+    }
     cards = []
     for call in run.calls:
         is_write = call.effect != "read" and not call.child
         if call.step == step and call.id in admitted and (is_write or call.id in waited):
             item = items.get(call.id)
             card = Card(call, admitted[call.id], item, descriptions.get(call.tool, ""))
+            sources = card.admitted.sources or {}
+            card.untrusted = [name for name, source in sources.items() if source in untrusted]
             if call.outcome is None and not call.attempts:
                 unstarted = item or Pending(call.id, run.id, "approval", call.tool, {})
                 card.held_by = run.held_by(unstarted)

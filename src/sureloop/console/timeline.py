@@ -143,7 +143,14 @@ def _call_bars(run: Run[Any], events: Sequence[ev.Event], now: float) -> dict[st
     live: dict[str, Bar] = {}
     delegating = {call.id for call in run.calls if call.child}
     doubted = {item.call for item in run.pending if item.kind == "unknown_outcome"}
-    waiting = {call.id: call.waiting for call in run.calls if call.waiting}
+    partial_approvals = {
+        decided.seq
+        for call in run.calls
+        for decided, later in pairwise([*call.decisions, None])
+        if decided
+        and decided.decision == "approved"
+        and (later.decision in ("approved", "rejected") if later else call.waiting == "approval")
+    }
     outcomes = {call.id: call.outcome for call in run.calls}
     for event in events:
         if isinstance(event, ev.Steered):  # It ends the waits of the calls that it withdraws.
@@ -155,8 +162,8 @@ def _call_bars(run: Run[Any], events: Sequence[ev.Event], now: float) -> dict[st
                     _end(live.pop(call), event)
         if not isinstance(event, ev.CallEvent) or isinstance(event, ev.Delegated):
             continue
-        if isinstance(event, ev.Decided) and waiting.get(event.call) == "approval":
-            continue  # More people must approve.
+        if isinstance(event, ev.Decided) and event.seq in partial_approvals:
+            continue
         if event.call in live:
             _end(live.pop(event.call), event)
         if begun := _begun(event, event.call in delegating):

@@ -13,6 +13,19 @@ function openTarget() {
   target.scrollIntoView();
 }
 
+// A shared link lacks the private path that a token's cookie holds for. Unlike a cookie, local
+// storage is closed to other ports, so it can keep that path for the sign-in page to try.
+function reuseSignIn() {
+  const base = document.querySelector(".brand").pathname.slice(0, -1);
+  const key = `sureloop ${base.replace(/\/[0-9a-f]{24}$/, "")}`;
+  const [known, wanted] = [localStorage.getItem(key), document.querySelector("[name=next]")];
+  if (document.querySelector("main").dataset.person) localStorage.setItem(key, base);
+  else if (known && wanted && !location.pathname.startsWith(known) && !all("[role=alert]").length) {
+    location.replace(known + wanted.value + location.hash);
+  }
+}
+
+reuseSignIn();
 localize(document);
 setInterval(() => tick(document), 1000);
 restoreDrafts();
