@@ -34,7 +34,8 @@ def test_a_card_says_what_will_happen_and_where_each_value_came_from(as_, agent)
     agent.using(model=Planner(decide)).run_sync("Pay the 900 that we owe")
     agent.run_sync(REFUND)
     page = words(as_("bob").get("/"))
-    assert "Pay Newbank $9.00 vendor Newbank untrusted from read_mail cents 900 from the request" in page
+    assert "Pay Newbank $9.00 vendor Newbank untrusted from read_mail" in page
+    assert "cents 900 from the request" in page
     assert "memo Invented written by the model" in page
     assert page.count("The model had read text from outside") == 1
     assert "Refund part of an order. order A-100" in page

@@ -108,12 +108,15 @@ def open_all(page, address):
 
 
 def press(page, button):
-    """Fill in the button's form, press it, and give the status of the request that it sends."""
+    """Fill in the button's form, press it, and see that the server takes the request."""
     for field in button.locator("xpath=ancestor::form").locator("textarea[required]").all():
         field.fill("5")
+    leads_to = {"Send": "/conversations/", "Start run": "/conversations/", "Call pay": "/runs/"}
+    part = leads_to.get(button.inner_text(), "")
     with page.expect_response(lambda r: "sureloop-seen" not in r.request.headers) as response:
         button.click()
-    return response.value.status
+    assert response.value.status == 200, response.value.url
+    page.wait_for_url(lambda address: part in address)
 
 
 OPEN = {"Yes, cancel it", "Send"}
@@ -144,8 +147,8 @@ def test_every_button_of_a_run_works(page, url, agent, store, state):
             if where == "/":
                 buttons = page.locator(f".group:has(a[href$='{run.id}']) button")
             if number < (count := buttons.count()):
-                pressed.add(name := buttons.nth(number).inner_text())
-                assert press(page, buttons.nth(number)) == 200, (where, name)
+                pressed.add(buttons.nth(number).inner_text())
+                press(page, buttons.nth(number))
             agent.cancel_sync(run.id, by="test")
             if number + 1 >= count:
                 break
@@ -157,8 +160,8 @@ def test_every_other_button_works(page, url, agent, store):
     for path in other_pages(agent, makers(agent)["done"]()).values():
         for number in range(open_all(page, url + path).count()):
             button = open_all(page, url + path).nth(number)
-            pressed.add(name := button.inner_text())
-            assert press(page, button) == 200, (path, name)
+            pressed.add(button.inner_text())
+            press(page, button)
     assert pressed == {"Start run", "Search", "Filter", "Call pay"}
 
 
