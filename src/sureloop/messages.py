@@ -63,6 +63,7 @@ class ToolSpec(Encodable):
     name: str
     description: str
     parameters: dict[str, Any]
+    read_only: bool = False
 
 
 @dataclass(frozen=True, slots=True)

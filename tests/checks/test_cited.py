@@ -67,7 +67,7 @@ async def test_a_model_can_copy_the_label_that_it_was_shown_and_correct_its_answ
     model = Scripted(call("status"), "It shipped.", copy)
     agent = Agent("a", model=model, tools=[status], checks=[cited, grounded], store=":memory:")
     run = await agent.run("Has it shipped?")
-    assert run.result() in ("[1 ok] shipped", f"[{run.calls[0].id} ok] shipped")
+    assert run.result() == "[1 ok] shipped"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 from models.support import PROTOCOLS, WEATHER, Listener, answered, ask, play
 from pydantic import BaseModel, Field
 
+from sureloop import Agent, tool
+from sureloop.checks import cited
 from sureloop.models import ModelError, ToolSpec, from_string, json_mode
 from sureloop.testing.provider import StandIn, Turn, error
 
@@ -135,3 +138,35 @@ async def test_ollama_is_asked_for_its_likeliest_reply(monkeypatch, chosen, sent
         monkeypatch.setenv("OLLAMA_HOST", provider.url)
         await from_string("ollama:small", tool_mode="json", settings=chosen).reply(ask())
     assert provider.requests[0].body["temperature"] == sent
+
+
+@tool(effect="read")
+def weather(city: str) -> str:
+    """Get the weather."""
+    return "Sunny"
+
+
+@pytest.mark.parametrize("checks", [[], [cited]])
+async def test_an_answer_must_choose_its_sources_only_when_results_have_labels(checks):
+    with StandIn(CALL, '{"answer": "Sunny.", "sources": [1, 1]}') as provider:
+        model = provider.model(tool_mode="json")
+        run = await Agent("a", model=model, tools=[weather], checks=checks).run("Oslo?")
+    assert run.result() == ("Sunny. [1 ok]" if checks else "Sunny.")
+    schema = provider.requests[1].body["response_format"]["json_schema"]["schema"]
+    allowed = jsonschema.Draft202012Validator(schema).is_valid
+    assert allowed({"answer": "Sunny."}) != bool(checks)
+    assert allowed({"answer": "Sunny.", "sources": [1]}) == bool(checks)
+    assert not allowed({"answer": "Sunny.", "sources": [2]})
+
+
+async def test_the_labels_of_the_sources_are_streamed_after_the_answer():
+    listener = Listener()
+    with StandIn(CALL, '{"answer": "It is {sunny} in Oslo.", "sources": [1]}') as provider:
+        hosted = provider.model(tool_mode="json")
+
+        class Streamed:
+            async def reply(self, request):
+                return await hosted.reply(replace(request, stream=listener))
+
+        run = await Agent("a", model=Streamed(), tools=[weather], checks=[cited]).run("Oslo?")
+    assert listener.text == run.result() == "It is {sunny} in Oslo. [1 ok]"

@@ -12,7 +12,13 @@ from sureloop.testing.provider import StandIn
 @tool(effect="read")
 def find_bills(name: str = "") -> str:
     """List bills."""
-    return "B-7 and B-8, both unpaid"
+    return "" if name else "B-7 and B-8, both unpaid"
+
+
+@tool(effect="read")
+def get_bill(bill: str) -> str:
+    """Read a bill."""
+    return "Unpaid"
 
 
 @tool(effect="read")
@@ -35,6 +41,7 @@ def email(to: str) -> str:
     return "Sent."
 
 
+TOOLS = [find_bills, get_bill, wait, pay, email]
 FIND, WAIT = ("find_bills", {}), ("wait", {"seconds": 5})
 PAY, GUESS, EMAIL = ("pay", {"bill": "B-7"}), ("pay", {"bill": "B-1"}), ("email", {"to": "ann"})
 
@@ -46,8 +53,8 @@ def reply_of(*calls):
 def play(request, *steps):
     """The run, and the body of the request that followed each step's calls."""
     with StandIn(*(json.dumps(reply_of(*step)) for step in steps), '{"answer": "Ok"}') as provider:
-        model, tools = provider.model(tool_mode="json"), [find_bills, wait, pay, email]
-        run = Agent("bills", model=model, tools=tools, limits=Limits(repeats=9)).run_sync(request)
+        model = provider.model(tool_mode="json")
+        run = Agent("bills", model=model, tools=TOOLS, limits=Limits(repeats=9)).run_sync(request)
     assert run.status == "done"
     return run, [got.body for got in provider.requests[1:]]
 
@@ -57,9 +64,9 @@ def added(body):
     return body["messages"][-1]["content"].partition("\n\n")[2]
 
 
-def allows(body, *calls):
+def allows(body, *calls, **fields):
     schema = body["response_format"]["json_schema"]["schema"]
-    return jsonschema.Draft202012Validator(schema).is_valid(reply_of(*calls))
+    return jsonschema.Draft202012Validator(schema).is_valid(reply_of(*calls) | fields)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +74,7 @@ def allows(body, *calls):
     ["Pay Johnson and Johnson 500 dollars", "Pay Ann's older bill", "Paie Ann, puis écris-lui"],
 )
 @pytest.mark.parametrize("steps", [[PAY], [GUESS, FIND], [FIND, PAY], [PAY, PAY]])
-def test_the_runtime_suggests_no_call_and_no_value(request_text, steps):
+def test_the_runtime_suggests_no_write_and_no_value(request_text, steps):
     _, bodies = play(request_text, *([call] for call in steps))
     _, others = play("Something else", *([call] for call in steps))
     for body, other in zip(bodies, others, strict=True):
@@ -100,3 +107,45 @@ def test_a_model_can_poll(steps):
 def test_after_a_repeated_write_only_the_answer_is_left():
     _, bodies = play("Pay B-7", [PAY], [PAY])
     assert [allows(body, PAY) for body in bodies] == [True, False]
+
+
+@pytest.mark.parametrize("guess", ["B-1", "Ann Lee"])
+def test_a_guessed_id_is_looked_up_and_the_request_is_put_afresh(guess):
+    request = "Pay the older bill of Ann Lee"
+    _, (look, again, end) = play(request, [("pay", {"bill": guess})], [FIND], [PAY])
+    assert allows(look, FIND)
+    assert not any(allows(look, c) for c in (PAY, EMAIL, WAIT, ("get_bill", {"bill": "B-7"})))
+    assert [message["content"] for message in again["messages"][1:]] == [
+        f"Known: B-7 and B-8, both unpaid\n{request}"
+    ]
+    assert f"no bill {guess}" in json.dumps(end["messages"])
+
+
+def test_no_other_record_is_sought_for_an_id_that_the_user_gave():
+    for body in play("Pay B-1", [GUESS], [FIND])[1]:
+        assert "no bill B-1" in json.dumps(body["messages"]) and "Look it up" not in added(body)
+
+
+def test_a_write_that_took_effect_is_never_left_out():
+    for body in play("Write to Ann and pay her bill", [EMAIL, GUESS], [FIND])[1]:
+        assert "Result of email: Sent." in json.dumps(body["messages"])
+        assert "Nothing has been changed" not in added(body)
+
+
+def test_an_empty_result_points_to_the_other_reads_and_can_be_polled():
+    search = ("find_bills", {"name": "B-7"})
+    _, [body] = play("Is B-7 paid?", [search])
+    assert added(body).endswith("look with get_bill.") and allows(body, search)
+
+
+def test_a_request_that_the_model_calls_conditional_starts_with_reads():
+    with StandIn(
+        json.dumps({"conditional": True} | reply_of(FIND)), '{"answer": "No"}'
+    ) as provider:
+        agent = Agent("bills", model=provider.model(tool_mode="json"), tools=TOOLS)
+        run = agent.run_sync("Pay B-7 if it is due")
+    first, second = (got.body for got in provider.requests)
+    assert [call.outcome for call in run.calls] == ["ok"]
+    assert allows(first, FIND, conditional=True) and allows(first, FIND, PAY, conditional=False)
+    assert not allows(first, FIND, PAY, conditional=True)
+    assert allows(second, PAY)

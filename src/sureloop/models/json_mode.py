@@ -2,7 +2,7 @@
 
 The tools are described in the prompt, and each reply is held to a JSON Schema of "some of these
 calls, or the answer". The prompt depends only on the instructions and the tools, and only the
-last message has a nudge added, so a server can reuse its work on all that comes before.
+end of the history is reworded, so a server can reuse its work on all that comes before.
 """
 
 import json
@@ -13,7 +13,7 @@ from typing import Any
 
 from sureloop.messages import Message, Reply, Results, ToolCall, ToolSpec, UserMessage
 from sureloop.models.base import Request
-from sureloop.models.nudges import Nudge, nudge
+from sureloop.models.nudges import Nudge, nudge, results_text
 from sureloop.models.wire import arguments_text, past_arguments
 from sureloop.text import dumps
 
@@ -30,6 +30,20 @@ Which shelf is Winter Songs on?
 {"calls": [{"name": "find_books", "arguments": {"shelf": null, "title": "Winter Songs"}}]}
 List all poetry books
 {"calls": [{"name": "find_books", "arguments": {"shelf": "poetry", "title": null}}]}"""
+# A small model acts before it has checked a condition, but it can tell that there is one.
+INTRO_WITH_CONDITIONS = (
+    INTRO.replace('{"calls"', '{"conditional": false, "calls"')
+    + """
+Recall B-4 if it is late
+{"conditional": true, "calls": [{"name": "get_book", "arguments": {"code": "B-4"}}]}
+Recall B-2 and tell its reader
+{"conditional": false, "calls": [{"name": "recall_book", "arguments": {"code": "B-2"}}, \
+{"name": "tell_reader", "arguments": {"code": "B-2", "text": "Please return your book."}}]}
+Unless B-9 is lent, move it to art
+{"conditional": true, "calls": [{"name": "get_book", "arguments": {"code": "B-9"}}]}
+
+"conditional" is true when the request depends on a condition, which you must look up first."""
+)
 CALL_FORMAT = (
     "Give null for each optional argument that the request does not give.\n"
     'To make calls, reply: {"calls": [{"name": "func_name1", "arguments": {"argument1": "value1"}},'
@@ -62,8 +76,13 @@ def _instructions(request: Request) -> str:
     if request.tools:
         tools = b", ".join(tool.encoded("json_mode", _describe) for tool in request.tools).decode()
         listed = f"You have access to the following tools:\n<tools>[{tools}]</tools>"
-        parts = [INTRO, request.instructions, listed, _format(request)]
+        intro = INTRO_WITH_CONDITIONS if _reads_and_writes(request) else INTRO
+        parts = [intro, request.instructions, listed, _format(request)]
     return "\n\n".join(filter(None, parts))
+
+
+def _reads_and_writes(request: Request) -> bool:
+    return {tool.read_only for tool in request.tools} == {True, False}
 
 
 def _format(request: Request) -> str:
@@ -106,29 +125,65 @@ def _brief(part: Any, required: bool) -> dict[str, Any]:
 
 def prepare(request: Request) -> tuple[str, Sequence[Message], dict[str, Any]]:
     """The system prompt, the history, and the JSON Schema of a reply."""
-    hint = nudge(request)
-    return _instructions(request), _messages(request, hint), _schema(request, hint)
-
-
-def _messages(request: Request, hint: Nudge) -> Sequence[Message]:
-    if not hint.text:
-        return request.messages
-    *earlier, last = request.messages
-    return [*earlier, UserMessage(f"{as_plain(last).text}\n\n{hint.text}")]
+    hint, messages = nudge(request), request.messages
+    if hint.replaces:
+        messages = [*messages[: -hint.replaces], UserMessage(hint.text)]
+    return _instructions(request), messages, _schema(request, hint)
 
 
 def _schema(request: Request, hint: Nudge) -> dict[str, Any]:
     definitions: dict[str, Any] = {}
-    calls = [
-        _closed(name={"const": tool.name}, arguments=_embed(_lax(tool), f"t{n}", definitions))
-        for n, tool in enumerate(() if hint.answer_only else request.tools)
-    ]
+    offered = [tool for tool in request.tools if hint.tools is None or tool.name in hint.tools]
+    forms = {
+        tool.name: _closed(
+            name={"const": tool.name}, arguments=_embed(_lax(tool), f"t{n}", definitions)
+        )
+        for n, tool in enumerate(offered)
+    }
+
+    def calls_of(tools: list[ToolSpec]) -> dict[str, Any]:
+        items = {"anyOf": [forms[tool.name] for tool in tools]}
+        most = _MAX_CALLS if hint.tools is None else 1
+        return {"type": "array", "items": items, "minItems": 1, "maxItems": most}
+
+    choices = [_closed(calls=calls_of(offered))] if offered else []
+    if not request.calls and _reads_and_writes(request):
+        reads = [tool for tool in offered if tool.read_only]
+        choices = [
+            _closed(conditional={"const": False}, calls=calls_of(offered)),
+            _closed(conditional={"const": True}, calls=calls_of(reads)),
+        ]
     answer = {"type": "string"} if request.output_schema is None else request.output_schema
-    choices = [_closed(answer=_embed(answer, "answer", definitions))]
-    if calls:
-        count = {"minItems": 1, "maxItems": _MAX_CALLS}
-        choices.insert(0, _closed(calls={"type": "array", "items": {"anyOf": calls}} | count))
-    return {"anyOf": choices} | ({"$defs": definitions} if definitions else {})
+    fields = {"answer": _embed(answer, "answer", definitions)}
+    if numbers := _citable(request):
+        items = {"enum": numbers}
+        fields["sources"] = {"type": "array", "items": items, "minItems": 1, "maxItems": _MAX_CALLS}
+    return {"anyOf": [*choices, _closed(**fields)]} | (
+        {"$defs": definitions} if definitions else {}
+    )
+
+
+def _citable(request: Request) -> list[int]:
+    """The numbers of the results that a text answer may cite, if results have labels.
+
+    A small model leaves labels out of its text, so the schema makes it choose among them.
+    """
+    calls = request.calls
+    last = next((m for m in reversed(request.messages) if isinstance(m, Results)), None)
+    if request.output_schema is not None or not calls or last is None:
+        return []
+    if not last.results[-1].text.startswith(f"[{len(calls)} {calls[-1].outcome}] "):
+        return []
+    unusable = (None, "invalid", "unknown_tool")
+    return [n for n, call in enumerate(calls, 1) if call.outcome not in unusable]
+
+
+def _labels(said: dict[str, Any], request: Request) -> str:
+    """The answer's sources, as the labels that follow its text."""
+    sources, text = said.get("sources"), arguments_text(said.get("answer"))
+    numbers = [n for n in _citable(request) if n in sources] if isinstance(sources, list) else []
+    labels = (f"[{n} {request.calls[n - 1].outcome}]" for n in numbers)
+    return "".join(f" {label}" for label in labels if label not in text)
 
 
 def _lax(tool: ToolSpec) -> dict[str, Any]:
@@ -192,8 +247,7 @@ def _embed(inner: dict[str, Any], prefix: str, definitions: dict[str, Any]) -> d
 def as_plain(message: Message) -> UserMessage | Reply:
     """A past message as text alone, in the form that the model is asked to write."""
     if isinstance(message, Results):
-        lines = (f"Result of {result.call.tool}: {result.text}" for result in message.results)
-        return UserMessage("\n".join(lines))
+        return UserMessage(results_text(message))
     if isinstance(message, UserMessage):
         return message
     if message.calls:
@@ -222,15 +276,16 @@ def read(reply: Reply, request: Request) -> Reply:
         return reply
     reply = replace(reply, native=None)
     said = _parse(_FENCE.sub("", reply.text.strip()))
+    said.pop("conditional", None)
     calls = said["calls"] if said.keys() == {"calls"} else [said]
     if isinstance(calls, list) and calls and all(map(_is_call, calls)):
         return replace(reply, text="", calls=tuple(_call(call, request) for call in calls))
-    if said.keys() != {"answer"}:
+    if said.keys() - {"sources"} != {"answer"}:
         return replace(
             reply, problem=f"That reply was not in the required form.\n{_format(request)}"
         )
     if request.output_schema is None:
-        return replace(reply, text=arguments_text(said["answer"]))
+        return replace(reply, text=arguments_text(said["answer"]) + _labels(said, request))
     return replace(reply, text=json.dumps(said["answer"], ensure_ascii=False))
 
 
@@ -251,6 +306,7 @@ def _call(said: dict[str, Any], request: Request) -> ToolCall:
 def listen(write: Callable[[str], None], request: Request) -> Callable[[str], None] | None:
     """Pass on the text of an answer as its JSON arrives. A typed answer is passed on whole."""
     held, started, ended = "", False, False
+    deltas: list[str] = []
 
     def take(delta: str) -> None:
         nonlocal held, started, ended
@@ -268,4 +324,12 @@ def listen(write: Callable[[str], None], request: Request) -> Callable[[str], No
             held = held[whole.end() :]
         ended = held.startswith('"') or len(held) > len(r"\ud83d\ude00")
 
+    def take_with_labels(delta: str) -> None:
+        take(delta)
+        deltas.append(delta)
+        if started and ended and "}" in delta and (said := _parse("".join(deltas))):
+            write(_labels(said, request))
+
+    if _citable(request):
+        return take_with_labels
     return take if request.output_schema is None else None

@@ -82,7 +82,8 @@ class Tool(Generic[P, R]):
             self.schema = TypedSchema(self.parameters, owner, strict=self.strict)
         if self.schema.json_schema.get("type") != "object":
             raise UsageError(f"{owner}: parameters must be a Pydantic model or an object's schema.")
-        self.spec = ToolSpec(self.name, self.description, self.schema.json_schema)
+        read_only = self.effect == "read"
+        self.spec = ToolSpec(self.name, self.description, self.schema.json_schema, read_only)
         self.is_async = inspect.iscoroutinefunction(self.function or self.execute)
         self.takes_context = len(inspect.signature(self.execute).parameters) > 1
         if self.returns is None:
