@@ -312,3 +312,17 @@ async def test_a_bad_url_is_one_message_without_the_password(url, fix):
         host = f"127.0.0.1:{nobody.getsockname()[1]}"
         message = await refusal("postgresql://" + url.replace("HOST", host))
     assert fix in message and "HUSH" not in message
+
+
+@needs_server
+@pytest.mark.parametrize("turns", [1, 2, 3])
+async def test_a_commit_gets_its_answer_when_every_other_task_is_cancelled(postgres_url, turns):
+    db = open_store(postgres_url)
+    await db.connect()
+    before = asyncio.all_tasks()
+    commit = asyncio.create_task(add(db, "r", 1, "a"))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    for task in asyncio.all_tasks() - before - {commit}:
+        task.cancel()
+    assert await asyncio.wait_for(commit, 30) and await db.read("r") == ["a"]
