@@ -109,7 +109,7 @@ def chart(medians):
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 660 {height}" width="660" '
         'font-family="sans-serif" font-size="14" fill="#1f2933">',
         f'<rect width="660" height="{height}" rx="8" fill="#fff"/>',
-        '<text x="16" y="26" font-weight="bold">CPU for each step of a run with 8 approved writes</text>',
+        '<text x="16" y="26" font-weight="bold">CPU for each step, with 8 approved writes</text>',
     ]
     for row, (name, value) in enumerate(sorted(values.items(), key=lambda item: item[1])):
         y, width = 42 + 28 * row, value * scale

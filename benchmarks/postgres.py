@@ -19,14 +19,15 @@ import contenders
 from compare import ENVIRONMENT, PEERS_PYTHON, serving
 
 JOBS = {
+    "8 approved writes, 1 run at a time": {"steps": 9, "runs": 20, "writes": True},
     "1 run at a time": {"steps": 8, "runs": 40},
     "100 runs at once": {"steps": 8, "runs": 3, "at_once": 100},
     "1 run of 200 steps": {"steps": 200, "result_bytes": 2000},
 }
 
 
-async def langgraph(url, stack, pooled=False):
-    """With its default durability, under which a step does not wait for its checkpoint."""
+async def langgraph(url, stack, pooled=False, durability=None):
+    """By default a step does not wait for its checkpoint. With "sync" it does, as in Sureloop."""
     from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
     from psycopg.rows import dict_row
     from psycopg_pool import AsyncConnectionPool
@@ -39,13 +40,14 @@ async def langgraph(url, stack, pooled=False):
     else:
         saver = await stack.enter_async_context(AsyncPostgresSaver.from_conn_string(database))
     await saver.setup()
-    return await contenders.langgraph(url, stack, saver)
+    return await contenders.langgraph(url, stack, saver, durability)
 
 
 SET_UPS = {
     "Sureloop": contenders.sureloop,
     "LangGraph": langgraph,
     "LangGraph, pool of 6": lambda url, stack: langgraph(url, stack, pooled=True),
+    'LangGraph, durability="sync"': lambda url, stack: langgraph(url, stack, durability="sync"),
 }
 SIZE = "SELECT sum(pg_total_relation_size(relid))::bigint FROM pg_stat_user_tables"
 

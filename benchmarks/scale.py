@@ -9,11 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import count
+from resource import RUSAGE_SELF, getrusage
 
 from compare import serving
 from server import TOOLS
 
-from sureloop import Agent, Limits, tool
+from sureloop import Agent, Approval, Budget, Deferred, File, Limits, tool, wait
 from sureloop.models import ChatCompletions, Planner, call
 from sureloop.testing import StandIn
 
@@ -95,15 +97,170 @@ def streamed(url, size):
     return timed_runs(agent, size, once)
 
 
-@job("Runs with a write and its approval", 50)
+def approve_each(agent, run, **options):
+    async def all_of_them(run):
+        while run.pending:
+            run = await agent.approve(run.id, run.pending[0].id, by="bench", **options)
+        done(run)
+
+    asyncio.run(all_of_them(run))
+
+
+@job("Approvals in one run, one for each step", 50)
 def approvals(url, size):
     agent = agent_on(url, effect="write")
+    run = agent.run_sync(task(size + 1))
+    yield
+    approve_each(agent, run)
 
-    async def once():
-        run = await agent.run(task(2))
-        return await agent.approve(run.id, run.pending[0].id, by="bench")
+
+@job("The same through `approve_sync`, with blocking tools", 50)
+def approvals_blocking(url, size):
+    agent = agent_on(url, look_blocking, effect="write")
+    run = agent.run_sync(task(size + 1))
+    yield
+    while run.pending:
+        run = agent.approve_sync(run.id, run.pending[0].id, by="bench")
+    done(run)
+
+
+@job("The same with `on_pending`, and `stream(run_id=...)`", 50)
+def approvals_streamed(url, size):
+    agent = agent_on(url, effect="write").using(on_pending=lambda run, item: None)
+
+    async def all_of_them(run):
+        while run.pending:
+            await agent.approve(run.id, run.pending[0].id, by="bench", drive=False)
+            run = [item async for item in agent.stream(run_id=run.id)][-1]
+        done(run)
+
+    run = agent.run_sync(task(size + 1))
+    yield
+    asyncio.run(all_of_them(run))
+
+
+def planned(decide, *tools, name="bench"):
+    async def plan(request):
+        return decide(request)
+
+    return Agent(name, model=Planner(plan), tools=tools, limits=LIMITS)
+
+
+def one_reply_of(size, **options):
+    calls = [call("look", reference=f"{n} {'x' * 1000}", limit=1) for n in range(size)]
+    write = tool(effect="write", **options)(look)
+    return planned(lambda request: "Done." if request.calls else calls, write, name="batch")
+
+
+@job("Approvals of 1 KB in one reply", 20)
+def one_reply(url, size):
+    agent = one_reply_of(size)
+    run = agent.run_sync("go")
+    yield
+    approve_each(agent, run)
+
+
+@job("The same in a child agent", 20)
+def in_a_child(url, size):
+    ask = call("batch", request="go")
+    agent = planned(lambda r: "Done." if r.calls else ask, one_reply_of(size).as_tool(""))
+    run = agent.run_sync("go")
+    yield
+    approve_each(agent, run)
+
+
+@job("Independent calls in one reply, each edited", 20)
+def edited(url, size):
+    agent = one_reply_of(size, independent=True, approval=Approval(editable=["limit"]))
+    run = agent.run_sync("go")
+    yield
+    approve_each(agent, run, args={"limit": 2})
+
+
+@job("Independent children in one reply", 20)
+def children(url, size):
+    asks = [call("kid", request=str(n)) for n in range(size)]
+    kid = planned(lambda request: "Done.", name="kid").as_tool("", independent=True)
+    agent = planned(lambda request: "Done." if request.calls else asks, kid)
+    yield
+    done(agent.run_sync("go"))
+
+
+@job("`call` with a `once` key and a budget", 50)
+def controlled(url, size):
+    budgets, numbers = [Budget("day", 10**9)], count()
+    write = tool(effect="write", approval=False, once=lambda _, a: a.reference, budgets=budgets)
+    agent = Agent("bench", tools=[write(look)])
+
+    def once():
+        return agent.call("look", {"reference": str(next(numbers)), "limit": 1})
 
     return timed_runs(agent, size, once)
+
+
+@job("Deferred calls, each with its `complete`", 50)
+def deferred(url, size):
+    @tool(effect="write", approval=False)
+    async def send(ref: str) -> str:
+        raise Deferred(ref)
+
+    agent, refs = Agent("bench", tools=[send]), map(str, count())
+
+    async def once():
+        await agent.call("send", {"ref": (ref := next(refs))})
+        return await agent.complete(ref, "Sent.")
+
+    return timed_runs(agent, size, once)
+
+
+@job("Times that one run is steered", 50)
+def steered(url, size):
+    agent = planned(lambda request: call("wait", days=1), wait)
+    run = agent.run_sync("go")
+    yield
+    for _ in range(size):
+        agent.steer_sync(run.id, "Not yet.", by="bench")
+
+
+@job("Megabytes of a file, over an 8-step run", 1)
+def attached(url, size):
+    agent, file = agent_on(url), File(os.urandom(size * 10**6), "image/png")
+    agent.run_sync(task(1))
+    yield
+    done(agent.run_sync(task(8), files=[file]))
+
+
+@job("Imported messages, and the turn after them", 1000)
+def imported(url, size):
+    agent = agent_on(url)
+    messages = [{"role": ("user", "assistant")[n % 2], "content": "Hello."} for n in range(size)]
+    agent.run_sync(task(1))
+    yield
+    agent.import_history_sync("c", messages)
+    done(agent.run_sync(task(1), conversation="c"))
+
+
+@job("Runs that `prune` erases", 200)
+def pruned(url, size):
+    agent = planned_agent()
+    repeat(size, lambda: agent.run("Check A-1", user="ann"))
+    yield
+    assert agent.prune_sync(user="ann") == size
+
+
+def command(*words):
+    return subprocess.run([sys.executable, "-m", "sureloop", *words], capture_output=True)
+
+
+# The command and the server load this agent by name.
+served = one_reply_of(int(os.environ.get("CALLS", "1")), independent=True)
+
+
+@job("Approvals in one `sureloop run --yes`, start-up included", 20)
+def by_command(url, size):
+    os.environ["CALLS"] = str(size)
+    yield
+    command("run", f"{__file__}:served", "go", "--yes").check_returncode()
 
 
 @job("Tools, over 50 8-step runs", 20)
@@ -189,13 +346,36 @@ def full_store(runs):
 
     print("\n| | Memory | `--help` | `runs` | `show` | `report` |\n|---|" + "---:|" * 5)
     asyncio.run(fill())
+    asyncio.run(list_all(agent))
+
+
+async def list_all(agent):
+    """Read every run, and watch for how long that keeps the event loop from other work."""
+
+    async def iterated():
+        return sum([1 async for _ in agent.iter_runs()])
+
+    async def listed():
+        return len(await agent.runs())
+
+    for title, read in (("iter_runs", iterated), ("runs", listed)):
+        task, longest, began = asyncio.create_task(read()), 0, time.perf_counter()
+        while not task.done():
+            before = time.perf_counter()
+            await asyncio.sleep(0.001)
+            longest = max(longest, time.perf_counter() - before)
+        seconds, peak = time.perf_counter() - began, getrusage(RUSAGE_SELF).ru_maxrss / 1024
+        print(
+            f"`{title}` read {task.result():,} runs in {seconds:.1f} s. Peak memory {peak:.0f} MB, "
+            f"longest pause {1000 * longest:.0f} ms."
+        )
 
 
 def command_seconds(words):
     times = []
     for _ in range(3):
         began = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "sureloop", *words], check=True, capture_output=True)
+        command(*words).check_returncode()
         times.append(time.perf_counter() - began)
     return sorted(times)[1]
 
