@@ -11,8 +11,8 @@ demo: .venv/.has-package  # The support desk, with no key. ARGS=--serve opens th
 test: .venv/.has-dev  # Every test that needs nothing but Python
 	$(PYTEST) $(ARGS)
 
-test-all: .venv/.has-dev  # Also those that need Chromium, PostgreSQL and Temporal
-	scripts/with-services $(PYTEST) -m "not model" $(ARGS)
+test-all: .venv/.has-dev  # Also those that need Chromium, Node.js, PostgreSQL and Temporal
+	scripts/with-node scripts/with-services $(PYTEST) -m "not model" $(ARGS)
 
 test-model: .venv/.has-dev  # The support desk on a real local model
 	scripts/local-model "$(BIN)/pytest" -m model -s $(ARGS)

@@ -9,14 +9,20 @@ die() { say "$*"; exit 1; }
 # from_conda PROGRAM PACKAGE: put PROGRAM on PATH, from conda-forge unless it is there already.
 from_conda() {
   command -v "$1" >/dev/null && return
-  local prefix=$TOOLS/${2//[^a-zA-Z0-9.]/-} conda
+  conda_install "$@"
+  PATH=$PATH:$prefix/bin
+}
+
+# conda_install PROGRAM PACKAGE: install it from conda-forge once, and set $prefix to its folder.
+conda_install() {
+  local conda
+  prefix=$TOOLS/${2//[^a-zA-Z0-9.]/-}
   if [ ! -x "$prefix/bin/$1" ]; then
     conda=$(type -P micromamba mamba conda | head -n 1) || true
-    [ -n "$conda" ] || die "$1 is not on PATH. Install it, or install micromamba, which fetches it."
+    [ -n "$conda" ] || die "$2 is not on PATH. Install it, or install micromamba, which fetches it."
     say "Installing $2 from conda-forge into $prefix"
     "$conda" create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$2" >&2
   fi
-  PATH=$PATH:$prefix/bin
 }
 
 # from_pypi PROGRAM PACKAGE: put the pinned PROGRAM first on PATH, in an environment of its own.

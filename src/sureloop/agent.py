@@ -5,9 +5,10 @@ import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self, TypeVar, Unpack, overload
 
 from pydantic import BaseModel, Field
+from typing_extensions import TypeForm
 
 from sureloop import arguments
 from sureloop import events as ev
@@ -28,7 +29,7 @@ from sureloop.runtime import cache, deciding, driving, recovery
 from sureloop.runtime.driving import New, Order
 from sureloop.runtime.imports import read_history
 from sureloop.runtime.notifications import MOMENT_SECONDS, notify, wait_for_deliveries
-from sureloop.runtime.parts import OutputT, Parts, check_limits
+from sureloop.runtime.parts import OtherParts, OutputT, Parts, check_limits
 from sureloop.runtime.replies import typed_output
 from sureloop.runtime.streams import Feed
 from sureloop.stores import CallQuery, Query
@@ -37,10 +38,19 @@ from sureloop.tools import Approval, Context, Tool
 from sureloop.tools.parsing import Invalid
 
 Ids = str | Sequence[str]
+T = TypeVar("T")
 
 
 class Agent(Parts[OutputT]):
     """Tools, the rules that guard them, and perhaps a model. Any process may call any verb."""
+
+    @overload
+    def using(self, /, *, output: TypeForm[T], **changes: Unpack[OtherParts]) -> "Agent[T]": ...
+    @overload
+    def using(self, /, **changes: Unpack[OtherParts]) -> Self: ...
+    def using(self, /, **changes: Any) -> "Agent[Any]":
+        """A cheap copy with other parts, for one request or one test."""
+        return self._with(**changes)
 
     # Starting and driving runs.
 

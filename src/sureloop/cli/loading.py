@@ -173,7 +173,8 @@ def load_agent(
         agent = agent.using(store=opened)
     elif spec:
         agent = _own_agent(spec)
-        agent = agent.using(**{k: v for k, v in {"model": model, "store": store}.items() if v})
+        given: dict[str, Any] = {"model": model, "store": store}
+        agent = agent.using(**{name: value for name, value in given.items() if value})
     elif not mcp:
         raise UsageError("Name an AGENT, or give --mcp FILE.")
     elif model := model or from_environment() or "":

@@ -3,9 +3,9 @@
 import copy
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, Self
+from typing import Any, Generic, Self, TypedDict
 
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from sureloop.errors import UsageError
 from sureloop.events import Pending
@@ -30,6 +30,24 @@ OnPending = Callable[[Run[Any], Pending], Any]
 SMALLEST_CONTEXT_TOKENS = 256
 
 
+class OtherParts(TypedDict, total=False):
+    """What `using` takes besides `output`, which changes the agent's type."""
+
+    name: str
+    model: Model | str | None
+    tools: Iterable[Tool[..., Any] | Toolset]
+    instructions: str | Callable[[Context[Any]], Any]
+    checks: Iterable[Check]
+    limits: Limits
+    context_tokens: int | None
+    store: StoreSpec
+    deps: Any
+    on_event: OnEvent
+    on_pending: OnPending | None
+    origin: Mapping[str, str]
+    sandbox: str | None
+
+
 class Parts(Generic[OutputT]):
     """An agent's parts. `Agent` adds the verbs."""
 
@@ -37,7 +55,7 @@ class Parts(Generic[OutputT]):
     model: Model
     tools: Sequence[Tool[..., Any] | Toolset]
     instructions: str | Callable[[Context[Any]], Any]
-    output: type[OutputT]
+    output: Any
     checks: Sequence[Check]
     limits: Limits
     context_tokens: int | None
@@ -54,7 +72,7 @@ class Parts(Generic[OutputT]):
         model: Model | str | None = None,
         tools: Iterable[Tool[..., Any] | Toolset] = (),
         instructions: str | Callable[[Context[Any]], Any] = "",
-        output: type[OutputT] = str,  # type: ignore[assignment]
+        output: TypeForm[OutputT] = str,  # type: ignore[assignment]
         checks: Iterable[Check] = (),
         limits: Limits = Limits(),  # noqa: B008
         context_tokens: int | None = None,
@@ -78,8 +96,7 @@ class Parts(Generic[OutputT]):
             on_pending=on_pending,
         )
 
-    def using(self, /, **changes: Any) -> Self:
-        """A cheap copy with other parts, for one request or one test."""
+    def _with(self, /, **changes: Any) -> Self:
         other = copy.copy(self)
         other._set(**changes)
         return other
@@ -160,7 +177,7 @@ class Parts(Generic[OutputT]):
             return None
         child: Parts[Any] = tool.child
         own = [observer for observer in child.observers if observer not in self.observers]
-        return child.using(
+        return child._with(
             store=self.store,
             deps=self.deps if child.deps is None else child.deps,
             on_event=[*self.observers, *own],

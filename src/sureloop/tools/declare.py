@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import (
     Any,
+    Concatenate,
     Generic,
     Never,
     NoReturn,
@@ -16,6 +17,7 @@ from typing import (
     Protocol,
     TypeVar,
     get_args,
+    overload,
     runtime_checkable,
 )
 
@@ -30,6 +32,8 @@ from sureloop.tools.results import ResultType
 from sureloop.tools.schema import Args, Schema, TypedSchema
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
+S = TypeVar("S")
 R = TypeVar("R", covariant=True)
 Approver = Callable[[Context[Any], Any, str], Any]
 Expected = type[Exception] | tuple[type[Exception], ...]
@@ -138,6 +142,14 @@ class Tool(Generic[P, R]):
             value: Any = (self.function or self.execute)(*args, **kwargs)
         return _awaited(value) if inspect.iscoroutine(value) else value  # type: ignore[return-value]
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> "Tool[P, R]": ...
+    @overload
+    def __get__(
+        self: "Tool[Concatenate[S, Q], R]", instance: S, owner: type | None = None
+    ) -> "Tool[Q, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]": ...
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
         """Bind a tool that was declared on a method, as Python binds the method."""
         if instance is None or not self.bind:
