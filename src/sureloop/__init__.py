@@ -1,5 +1,11 @@
 """LLM agents that take real actions: validated, approved, crash-safe, never twice."""
 
+import os as _os
+import sys as _sys
+
+if _sys.platform == "win32" or not hasattr(_os, "register_at_fork"):
+    raise ImportError("Sureloop needs Linux or macOS. On Windows, run it in WSL: wsl --install")
+
 from sureloop.agent import Agent
 from sureloop.calls import Call
 from sureloop.errors import (

@@ -10,10 +10,12 @@ import queue
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from sureloop import hosts
 from sureloop.errors import Unavailable
+from sureloop.hosts import HostThread
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -45,14 +47,23 @@ class LoopThread:
 
     def __init__(self, name: str) -> None:
         self._name, self._lock = name, threading.Lock()
+        self._is_greenlet = False
         self.loop: asyncio.AbstractEventLoop | None = None
 
     def started(self) -> asyncio.AbstractEventLoop:
+        if green := hosts.under_gevent():
+            hosts.check_gevent(loop_predates_patch=bool(self.loop) and not self._is_greenlet)
         with self._lock:
-            if self.loop is None:
-                self.loop = loop = asyncio.new_event_loop()
-                threading.Thread(target=_serve, args=(loop,), name=self._name, daemon=True).start()
-            return self.loop
+            if self.loop:
+                return self.loop
+            self.loop = loop = asyncio.new_event_loop()
+            self._is_greenlet = green
+        try:  # Without the lock, since starting a thread lets other greenlets run.
+            HostThread(self._name, _serve, loop).start()
+        except RuntimeError:
+            self.loop = None
+            raise
+        return loop
 
 
 class Threads:
@@ -68,7 +79,7 @@ class Threads:
         except IndexError:
             inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
             inbox.put(job)
-            threading.Thread(target=self._work, args=(inbox,), name="sureloop", daemon=True).start()
+            HostThread("sureloop", self._work, inbox).start()
 
     def close(self) -> None:
         """End each thread once its job is done."""
@@ -118,7 +129,8 @@ def own_threads() -> Iterator[None]:
     threads = Threads()
     token = _run_threads.set(threads)
     try:
-        yield
+        with hosts.own_query_thread():
+            yield
     finally:
         _run_threads.reset(token)
         threads.close()
@@ -128,11 +140,11 @@ def in_thread(function: Callable[..., T], *args: Any) -> "Future[T]":
     """Call a user's blocking function, with the caller's context variables."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-    context = copy_context()
+    context = hosts.callers_context()
 
     def job() -> None:
         try:
-            future.set_result(context.run(function, *args))
+            future.set_result(context.run(hosts.call_here, function, *args))
         except StopIteration as error:  # An asyncio future refuses to carry one.
             future.set_exception(RuntimeError().with_traceback(error.__traceback__))
         except BaseException as error:
@@ -142,7 +154,7 @@ def in_thread(function: Callable[..., T], *args: Any) -> "Future[T]":
         if threads := _run_threads.get():
             threads.spawn(job)
         else:
-            threading.Thread(target=job, name="sureloop", daemon=True).start()
+            HostThread("sureloop", job).start()
     except RuntimeError:
         raise Unavailable("The process has reached its limit of threads or memory.") from None
     return future
@@ -232,22 +244,27 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     tasks: list[asyncio.Task[T]] = []
     ended = threading.Event()
 
+    async def work() -> T:
+        with hosts.own_query_thread(caller_blocks=True):
+            return await coroutine
+
     def start() -> None:
-        tasks.append(loop.create_task(coroutine))
+        tasks.append(loop.create_task(work()))
         tasks[0].add_done_callback(lambda _: ended.set())
 
-    loop.call_soon_threadsafe(start)
+    loop.call_soon_threadsafe(start, context=hosts.callers_context())
     try:
         ended.wait()
-    except KeyboardInterrupt:
-        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-        ended.wait()  # A started write may finish. A second Ctrl-C does not wait for it.
+    except BaseException as error:  # Ctrl-C, or the host's own timeout or shutdown.
+        loop.call_soon_threadsafe(lambda: loop.call_soon(tasks[0].cancel))
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            ended.wait()  # A started write may finish. A second Ctrl-C does not wait for it.
         raise
     return tasks[0].result()
 
 
 def sync_twin(verb: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """Make the blocking twin of an async function. A method's twin follows an override."""
+    """Make a blocking version of an async function. For a method, it follows an override."""
     is_method = "." in verb.__qualname__
 
     @functools.wraps(verb)
