@@ -4,8 +4,11 @@ import csv
 import io
 import json
 import signal
+import subprocess
+import sys
 import time
 from datetime import date, timedelta
+from pathlib import Path
 
 import pytest
 from test_notify import receiving
@@ -85,6 +88,22 @@ def test_the_prompt_offers_edit_all_and_always(sh):
     assert (terminal.wait(), sorted(sh.ledger)) == (0, ["10", "2", "3", "4", "5"])
 
 
+def test_an_mcp_tool_can_be_approved_for_a_whole_chat_unless_the_file_says_otherwise(sh):
+    tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("send", "sell")]
+    (sh.folder / "tools.json").write_text(json.dumps(tools))
+    server = {
+        "command": sys.executable,
+        "args": ["-S", str(Path(__file__).parents[1] / "mcp/awkward.py")],
+        "toolOptions": {"sell": {"approval": {"standing": False}}},
+    }
+    (sh.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"s": server}}))
+    chat = "chat", "desk.py", "--mcp", "mcp.json", "--conversation", "c"
+    first = sh.json(*chat, input=sh.script(("s__send", {"n": 1})), code=3)
+    sh("approve", first["id"], "--always")
+    second = sh.json(*chat, input=sh.script(("s__send", {"n": 2}), ("s__sell", {})), code=3)
+    assert (second["calls"][0]["outcome"], second["pending"][0]["standing"]) == ("ok", False)
+
+
 def test_nobody_is_asked_twice_for_a_quorum(sh):
     terminal = sh.terminal("run", OFFICE, sh.script(wire(9000)))
     terminal.reply(CHOICE, "y")
@@ -99,6 +118,7 @@ def test_call_takes_one_call_through_the_gate_with_no_model(sh):
     assert (sh(*command).stdout, sh.ledger) == ("wired\n", ["5"])
     refused = sh("call", "desk.py:no_model", "wire", "-", input='{"cents": "5"}', code=4)
     assert "wire ended as invalid" in refused.stdout
+    assert "nothing to score" in sh.refuses("eval", "add", "r")
     for arguments in ("[1]", "{cents: 5}"):
         assert "JSON object" in sh.refuses("call", "desk.py:no_model", "wire", arguments)
     assert "no model" in sh.refuses("run", "desk.py:no_model", "hi", SURELOOP_MODEL="")
@@ -192,6 +212,7 @@ def test_prune_says_what_it_will_delete_and_asks(sh):
         sh("run", "desk.py", "hi", "--user", user)
     start(sh, wire(1), flags=["--user", "ann"])
     assert "--before" in sh.refuses("prune")
+    assert sh.json("prune", "--before", "1970-01-01", "--yes", TZ="UTC") == {"deleted": 0}
     unasked = sh("prune", "--user", "ann", code=2).stderr
     assert "1 run of desk" in unasked and "--yes" in unasked
     terminal = sh.terminal("prune", "--before", str(TOMORROW))
@@ -257,4 +278,35 @@ def test_serve_notifies_of_what_waits_and_leaves_one_whole_file(sh):
     lines = hook.bodies[0]["message"].splitlines()
     assert (lines[0], lines[-1]) == ("Wire $9.00", f"{address}runs/r")
     assert (server.returncode, hook.address in printed) == (0, False)
+    assert not list(sh.folder.glob(".sureloop/*-wal"))
+
+
+def test_recover_makes_up_for_a_notice_that_was_never_sent(sh):
+    start(sh, wire(900))
+    assert sh.json("recover") == []
+    with receiving() as hook:
+        sh("recover", code=3, SURELOOP_NOTIFY=hook.url)
+        sh("recover", SURELOOP_NOTIFY=hook.url)
+    assert [body["title"] for body in hook.bodies] == ["wire needs approval"]
+
+
+def test_a_served_payables_demo_plays_the_bank(sh):
+    sh("run", "payables", "Pay invoice I-104", "--yes", "--run-id", "r", code=3)
+    server = sh.start("demo", "payables", "--serve", "--port", "0")
+    deadline = time.monotonic() + 60
+    while sh.json("show", "r")["status"] != "done":
+        assert time.monotonic() < deadline
+        time.sleep(1)
+    server.send_signal(signal.SIGINT)
+    assert (server.wait(), server.stderr.read().count("Traceback")) == (0, 0)
+
+
+def test_sigterm_ends_the_mcp_command_with_one_whole_file(sh):
+    sh("run", "desk.py", "hi")
+    server = sh.start("mcp", "support", stdin=subprocess.PIPE)
+    server.stdin.write('{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+    server.stdin.flush()
+    assert server.stdout.readline()
+    server.terminate()
+    assert server.wait(30) in (0, 130)
     assert not list(sh.folder.glob(".sureloop/*-wal"))

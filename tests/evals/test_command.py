@@ -55,7 +55,9 @@ def test_variants_side_by_side_and_read_back(shell):
 
     report = shell.json("report", "--agent", "eval:shop:good")
     assert (report["runs"], report["calls"][0]["count"]) == (4, 2)
-    assert report["calls"][0]["example"] in shell("report").stdout
+    assert report["calls"][0]["example"] in shell("report", "--agent", "eval:shop:good").stdout
+    assert shell.json("show", report["calls"][0]["example"][:8])["agent"] == "eval:shop:good"
+    assert (shell.json("runs"), shell.json("calls"), shell.json("report")["runs"]) == ([], [], 0)
     assert "No runs match" in shell("report", "--until", "2020-01-01").stdout
     assert "out of range" in shell.refuses("report", "--since", "0001-01-01")
 
@@ -86,7 +88,9 @@ def test_an_interrupted_eval_continues(shell, how):
     assert process.wait() == (130 if how == signal.SIGINT else -how)
     shell.release("model")
     assert "at 1 of 2" in shell("eval", "evals.py").stderr
-    statuses = {p["name"]: p["count"] for p in shell.json("report")["statuses"]}
+    [stored] = shell.json("eval", "list")
+    report = shell.json("report", "--agent", f"eval:shop:{next(iter(stored['variants']))}")
+    statuses = {p["name"]: p["count"] for p in report["statuses"]}
     assert statuses == {"done": 2, "cancelled": 1}
 
 

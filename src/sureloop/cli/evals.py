@@ -213,8 +213,17 @@ def add(
 
     place = existing_store(store)
     turns = [look_up(place, run_id).run]
+    if turns[0].direct:
+        raise UsageError(
+            f"Run {turns[0].id} is one call with no model, so it has nothing to score."
+        )
     if turns[0].conversation:
-        ids = [run.id for run in run_sync(place.find(Query(conversation=turns[0].conversation)))]
+        ids = [
+            run.id
+            for run in run_sync(
+                place.find(Query(conversation=turns[0].conversation, any_sandbox=True))
+            )
+        ]
         earlier = reversed(ids[ids.index(turns[0].id) + 1 :])
         turns = [*(run_sync(read_run(place, turn)) for turn in earlier), *turns]
     case = Case.from_runs(*turns)

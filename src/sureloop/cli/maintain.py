@@ -1,7 +1,6 @@
 """Commands that look after a store."""
 
 import contextlib
-import math
 import os
 import shlex
 import sys
@@ -169,7 +168,8 @@ def prune(
     if before is None and user is None:
         raise UsageError("Give --before DATE, --user USER or both.")
     # Runs that end while the question is open are not part of what was agreed to.
-    opened, until = existing_store(store), min(o.unix_time(before) or math.inf, clock.now())
+    until = min(when for when in (o.unix_time(before), clock.now()) if when is not None)
+    opened = existing_store(store)
     matching = run_sync(opened.find(Query(agent=agent, user=user, until=until, top_level=True)))
     agents = [Agent(name, store=opened) for name in sorted({run.agent for run in matching})]
     counts = {each: run_sync(prune_runs(each, until, user, dry_run=True)) for each in agents}

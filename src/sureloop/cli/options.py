@@ -2,7 +2,6 @@
 
 import getpass
 import inspect
-import json
 import os
 from collections.abc import Callable
 from datetime import datetime
@@ -13,6 +12,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from sureloop import Limits, UsageError
+from sureloop.lowlevel import Invalid, parse
 
 
 class Exit(IntEnum):
@@ -124,15 +124,15 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def parse_metadata(text: str | None) -> Any:
     try:
-        return None if text is None else json.loads(text)
-    except (ValueError, RecursionError):
+        return None if text is None else parse(text)
+    except Invalid:
         raise UsageError("""--metadata must be JSON, as in '{"ticket": 7}'.""") from None
 
 
 def json_or_text(text: str | None) -> Any:
     try:
-        return json.loads(text or "")
-    except (ValueError, RecursionError):
+        return parse(text or "")
+    except Invalid:
         return text
 
 

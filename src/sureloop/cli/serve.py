@@ -229,7 +229,7 @@ def worker(
 def submit(
     spec: o.AgentArg,
     text: Annotated[str, Argument(help="The request.", show_default=False)],
-    wait: Annotated[bool, Option("--wait", help="Wait until it ends or needs a person.")] = False,
+    wait: Annotated[bool, Option("--wait", help="Wait until the run ends or waits.")] = False,
     store: o.StoreOpt = None,
     temporal: TemporalOpt = None,
     queue: QueueOpt = "sureloop",
@@ -237,6 +237,7 @@ def submit(
     as_json: o.JsonOpt = False,
     limit: o.LimitOpt = None,
     run_id: o.RunIdOpt = None,
+    files: o.FileOpt = None,
     conversation: o.ConversationOpt = None,
 ) -> None:
     """Record a run for a worker to drive, and print its id."""
@@ -245,7 +246,13 @@ def submit(
     agent, fleet = load_agent(spec, store=store, quiet=True), Fleet(temporal, queue=queue)
     user, limits = user_of(agent, user), o.parse_limits(limit)
     run = fleet.submit_sync(
-        agent, text, user=user, run_id=run_id, conversation=conversation, limits=limits
+        agent,
+        text,
+        user=user,
+        run_id=run_id,
+        conversation=conversation,
+        limits=limits,
+        files=files or (),
     )
     if wait:
         session = Session(agent, Commands(agent.store), as_json=as_json)

@@ -296,7 +296,7 @@ class Progress(Observer):
         # The state may be ahead of the event, so take a call's step from the call itself.
         step = state.calls[event.call].step if isinstance(event, ev.CallEvent) else state.steps
         child = f"{state.started.agent} " if state.started.depth else ""
-        lead = f"{'  ' * (state.started.depth + 1)}{child}{step} "
+        lead = f"{'  ' * (state.started.depth + 1)}{child}{max(step, 1)} "
 
         def line(symbol: str, colour: str, name: str, verdict: str = "", args: str = "") -> None:
             name, verdict = one_line(name, 80), f"  {verdict}" if verdict else ""

@@ -89,7 +89,8 @@ def call(
     try:
         args = parse_arguments(next(_piped(whole=True), "") if arguments == "-" else arguments)
     except Invalid as error:
-        raise UsageError(f"""{error} Give a JSON object, as in '{{"cents": 900}}'.""") from None
+        cause = str(error).partition(". ")[0].rstrip(".")  # The rest is advice for a model.
+        raise UsageError(f"""{cause}. Give a JSON object, as in '{{"cents": 900}}'.""") from None
     options = given.for_run(run_id=run_id, metadata=o.parse_metadata(metadata))
     session = replace(given, model="").session(spec, quiet=True)
     if limits := options.pop("limits"):

@@ -159,7 +159,7 @@ def say_pending(run: Run[Any], item: Pending, file: TextIO) -> None:
     if item.summary:
         row("", item.summary, "bold")
     args = {} if item.kind == "timer" else item.args
-    sources = _sources(run, item) if item.kind == "approval" else {}
+    sources = _sources(run, item) if item.kind == "approval" and not run.direct else {}
     column = min(max((len(one_line(name)) for name in args), default=0), 24)
     for name, value in args.items():
         source = f"  ({sources[name]})" if name in sources else ""
@@ -172,7 +172,11 @@ def say_pending(run: Run[Any], item: Pending, file: TextIO) -> None:
 
 def _sources(run: Run[Any], item: Pending) -> dict[str, str]:
     """Where each argument's value first appeared."""
-    labels = {None: "written by the model", "request": "from the request", "edit": "edited"}
+    labels = {
+        None: "the model's own, or a default",
+        "request": "from the request",
+        "edit": "edited",
+    }
     labels |= {call.id: f"from {call.tool}" for each in run.tree() for call in each.calls}
     return {name: labels.get(id, "from an earlier result") for name, id in item.sources.items()}
 
