@@ -308,5 +308,5 @@ def test_sigterm_ends_the_mcp_command_with_one_whole_file(sh):
     server.stdin.flush()
     assert server.stdout.readline()
     server.terminate()
-    assert server.wait(30) in (0, 130)
+    assert server.wait(60) == 0
     assert not list(sh.folder.glob(".sureloop/*-wal"))

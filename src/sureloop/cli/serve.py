@@ -7,6 +7,7 @@ import ipaddress
 import os
 import signal
 import socket
+import threading
 from collections.abc import Sequence
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -182,7 +183,32 @@ def mcp(
     loaded = load_agent(agent, model=model, store=store, trace=trace, trace_content=trace_content)
     # The client chose this folder, so the person who decides must be told where the store is.
     flags = ["--store", loaded.store.place] if isinstance(loaded.store, SQLiteStore) else []
+    end_input_on_signal()
     as_server(loaded, user=user_of(loaded, user), inbox=inbox, flags=flags).run()
+
+
+def end_input_on_signal() -> None:
+    """Make Ctrl-C and SIGTERM end standard input, which shuts a stdio server down in good order.
+
+    The MCP SDK cannot cancel its read of standard input, so the process would otherwise hang.
+    """
+    source, (ours, theirs) = os.dup(0), socket.socketpair()
+    with theirs:
+        os.dup2(theirs.fileno(), 0)
+
+    def relay() -> None:
+        with contextlib.suppress(OSError), ours:
+            while data := os.read(source, 65536):
+                ours.sendall(data)
+
+    def end(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # A second signal does not wait for a write.
+        with contextlib.suppress(OSError):
+            ours.shutdown(socket.SHUT_WR)
+
+    threading.Thread(target=relay, daemon=True).start()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, end)
 
 
 def worker(
