@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import cache
+from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
+
+_CONTAINERS = (dict, list)
 
 
 def copy_json(value: Any) -> Any:
     """A copy that shares no dict or list with `value`."""
     if type(value) is dict:
-        return {key: copy_json(item) for key, item in value.items()}
+        return {k: copy_json(v) if type(v) in _CONTAINERS else v for k, v in value.items()}
     if type(value) is list:
-        return [copy_json(item) for item in value]
+        return [copy_json(item) if type(item) in _CONTAINERS else item for item in value]
     return value
 
 
@@ -36,7 +40,15 @@ def copied_on_read(*names: str) -> Callable[[type[T]], type[T]]:
 
 def values_of(value: Any) -> dict[str, Any]:
     """The fields of a dataclass, by name."""
-    return {each.name: getattr(value, each.name) for each in fields(value)}
+    names, get_all = _field_getter(value.__class__)
+    return dict(zip(names, get_all(value), strict=False))
+
+
+@cache
+def _field_getter(cls: Any) -> tuple[list[str], Callable[[Any], tuple[Any, ...]]]:
+    names = [each.name for each in fields(cls)]
+    # With one name alone, `attrgetter` would give no tuple.
+    return names, attrgetter(*names, "__class__", "__class__")
 
 
 class Encodable:

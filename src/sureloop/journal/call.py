@@ -109,14 +109,12 @@ class CallState:
     items: dict[str, Pending] = field(default_factory=dict)  # What it waits for, or its child does.
     item_changed: dict[str, int] = field(default_factory=dict)  # The same as `changed`, by item.
     reserved: dict[str, Reservation] = field(default_factory=dict)
+    id: str = field(init=False)
+    tool: str = field(init=False)
+    _view: Call | None = None
 
-    @property
-    def id(self) -> str:
-        return self.proposal.id
-
-    @property
-    def tool(self) -> str:
-        return self.proposal.tool
+    def __post_init__(self) -> None:
+        self.id, self.tool = self.proposal.id, self.proposal.tool
 
     @property
     def arguments(self) -> str:
@@ -283,7 +281,7 @@ class CallState:
     def _enter(self, stage: Stage, cause: ev.Event) -> None:
         if stage != self.stage:
             self.stage, self.since = stage, cause.at
-        self.changed = cause.seq
+        self.changed, self._view = cause.seq, None
         if self.delegated and not self.open:  # Only the child's doubts still matter.
             self.items = {k: p for k, p in self.items.items() if p.kind == "unknown_outcome"}
         elif not self.delegated and (self.items or self.waiting):
@@ -318,6 +316,10 @@ class CallState:
         )
 
     def view(self) -> Call:
+        self._view = self._view or self._make_view()
+        return self._view
+
+    def _make_view(self) -> Call:
         args: Any = self.admitted.args if self.admitted else None
         if args is None:
             with contextlib.suppress(ValueError):

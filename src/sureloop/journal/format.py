@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast, get_args, get_origin
 
 from sureloop import events as ev
 from sureloop.text import dumps, loads
+from sureloop.values import values_of
 
 T = TypeVar("T")
 
@@ -29,17 +30,9 @@ class UnknownEvent(ValueError):
 
 
 def encode(event: ev.Event) -> str:
-    row = {"type": event.type}
-    for name in _stored_fields(event.type):
-        if (value := getattr(event, name)) is not None:
-            row[name] = value
-    return dumps(row).decode()
-
-
-@cache
-def _stored_fields(name: str) -> list[str]:
-    """The store itself knows a row's run and position."""
-    return [each.name for each in fields(STORED[name]) if each.name not in ("run_id", "seq")]
+    row = {name: value for name, value in values_of(event).items() if value is not None}
+    del row["run_id"], row["seq"]  # The store itself knows these.
+    return dumps({"type": event.type, **row}).decode()
 
 
 def decode(row: str, run_id: str, seq: int) -> ev.Event:

@@ -188,9 +188,10 @@ def call_row(call: CallState, keys: Keys) -> CallRow:
 
 def call_reservations(call: CallState) -> list[Reservation]:
     """Bring `call.reserved` up to date with its stage, and return the changes."""
-    old, new = call.reserved, {each.key: each for each in _held_by(call)}
-    if not (old or new):
+    admitted, attempt = call.admitted, call.first_attempt
+    if not (call.reserved or (admitted and admitted.once) or (attempt and attempt.charges)):
         return []
+    old, new = call.reserved, {each.key: each for each in _held_by(call)}
     call.reserved = new
     freed = [replace(old[key], amount=NOTHING, limit=None) for key in old.keys() - new.keys()]
     taken = [new[k] for k in new if k not in old or old[k].expires != new[k].expires]
@@ -220,7 +221,7 @@ def event_reservations(event: ev.Event, started: ev.Started, keys: Keys) -> Iter
     """What one event tells the runs that come after it."""
     if isinstance(event, ev.Started):  # This takes nothing, and fails if the id was deleted.
         yield Reservation(deleted_key(event.run_id), "", NOTHING, event.at, limit=NOTHING)
-    if isinstance(event, ev.Started | ev.Attempted) and event.untrusted:
+    if isinstance(event, (ev.Started, ev.Attempted)) and event.untrusted:
         yield Reservation(keys.untrusted(), event.run_id, ONE, event.at)
     if isinstance(event, ev.Decided) and event.always:
         yield Reservation(keys.standing(started.agent, event.tool), event.by, ONE, event.at)
@@ -228,6 +229,6 @@ def event_reservations(event: ev.Event, started: ev.Started, keys: Keys) -> Iter
 
 def search_text(events: list[ev.Event]) -> str | None:
     """The words of the user and the answer, by which search finds a run."""
-    texts: list[Any] = [e.text for e in events if isinstance(e, ev.Started | ev.Steered)]
+    texts: list[Any] = [e.text for e in events if isinstance(e, (ev.Started, ev.Steered))]
     texts += [e.output for e in events if isinstance(e, ev.Answered)]
     return "\n".join(as_text(text) for text in texts if text is not None) or None

@@ -10,6 +10,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from sureloop import clock
@@ -55,7 +56,7 @@ class Journal:
         """The run at the top of this one's tree."""
         return self.parent.root if self.parent else self
 
-    @property
+    @cached_property
     def keys(self) -> index.Keys:
         return index.Keys(self.root.state.started)
 
@@ -163,12 +164,12 @@ class Journal:
         """Fold an event in now, if it may come next, and leave it to share the next commit."""
         if not self.state.allows(event):
             return False
-        stamp: dict[str, Any] = {"run_id": self.run_id, "seq": len(self.state.events) + 1}
-        stamp["at"] = clock.now()
+        fill_in = object.__setattr__  # The event is frozen, but nobody else has seen it yet.
+        fill_in(event, "run_id", self.run_id)
+        fill_in(event, "seq", len(self.state.events) + 1)
+        fill_in(event, "at", clock.now())
         if self.clock_zero is not None:
-            stamp["elapsed"] = math.ceil((time.monotonic() - self.clock_zero) * 1e4) / 1e4
-        for name, value in stamp.items():
-            object.__setattr__(event, name, value)  # Nobody else has seen the event yet.
+            fill_in(event, "elapsed", math.ceil((time.monotonic() - self.clock_zero) * 1e4) / 1e4)
         self.staged.append(event)
         self._apply(event)
         self._reservations += index.event_reservations(event, self.state.started, self.keys)
@@ -318,7 +319,7 @@ async def read_run(store: Store, run_id: str) -> Run[Any]:
 
 
 def _is_about_an_effect(event: ev.Event) -> bool:
-    if isinstance(event, ev.Attempted | ev.Finished):
+    if isinstance(event, (ev.Attempted, ev.Finished)):
         return event.effect not in (None, "read")
     return isinstance(event, ev.Suspended)
 
