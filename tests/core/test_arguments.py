@@ -80,7 +80,7 @@ async def attempt(tool, arguments):
         ("[1]", "must be a JSON object"),
     ],
 )
-async def test_an_unusable_call_goes_back_with_the_field_and_the_mend(arguments, mend):
+async def test_an_unusable_call_goes_back_with_the_field_and_the_fix(arguments, mend):
     made, said = await attempt(echo, arguments)
     assert (made.outcome, made.attempts) == ("invalid", 0)
     assert said.startswith("invalid: ")
