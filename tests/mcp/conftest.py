@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -65,3 +66,20 @@ def until():
             time.sleep(0.02)
 
     return wait
+
+
+@pytest.fixture
+def repo(tmp_path):
+    """A git repository with one file staged."""
+    folder = tmp_path / "repo"
+    folder.mkdir()
+    (folder / "note.txt").write_text("hello")
+    for words in (
+        "init --quiet",
+        "config user.name Test",
+        "config user.email test@example.com",
+        "config core.hooksPath .git/hooks",
+        "add note.txt",
+    ):
+        subprocess.run(["git", "-C", folder, *words.split()], check=True)
+    return str(folder)

@@ -28,19 +28,6 @@ def git(repo, *words):
     return subprocess.check_output(["git", "-C", repo, *words], text=True)
 
 
-@pytest.fixture
-def repo(tmp_path):
-    folder = tmp_path / "repo"
-    folder.mkdir()
-    (folder / "note.txt").write_text("hello")
-    git(folder, "init", "--quiet")
-    git(folder, "config", "user.name", "Test")
-    git(folder, "config", "user.email", "test@example.com")
-    git(folder, "config", "core.hooksPath", ".git/hooks")
-    git(folder, "add", "note.txt")
-    return str(folder)
-
-
 @pytest.mark.parametrize("moment", ["Decided", "during the write", "Finished"])
 def test_a_read_runs_freely_and_a_write_happens_once_across_kill_9(repo, moment):
     agent = build(repo)

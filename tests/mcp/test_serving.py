@@ -6,15 +6,16 @@ import re
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 from mcp import Client, StdioServerParameters
 
-from sureloop import Agent, UsageError, tool
+from sureloop import Agent, Approval, Deferred, UsageError, tool, wait
 from sureloop.mcp import as_server
 from sureloop.models import Planner, call
-from sureloop.testing import Scripted
+from sureloop.testing import Clock, Scripted
 
 SURELOOP = str(Path(sys.executable).with_name("sureloop"))
 
@@ -154,3 +155,54 @@ async def test_the_inbox_is_named_and_bad_requests_start_nothing():
         assert "pattern" in await ask(client, "start_run", request="Go", run_id="--yes `x`")
         assert await agent.runs() == []
         assert "https://inbox.example" in (await ask(client, "start_run", request="Go"))["next"]
+
+
+async def test_the_client_is_not_told_the_consoles_token():
+    agent = Agent("shop", tools=[tool(effect="write", name="send")(lambda: "sent")])
+    inbox = "https://ann:secret@inbox.example/console/?token=secret"
+    async with Client(as_server(agent, inbox=inbox)) as client:
+        run = await ask(client, "start_call", tool="send", args={})
+    assert "https://inbox.example/console/." in run["next"] and "secret" not in run["next"]
+
+
+async def test_an_agent_without_a_model_offers_its_tools():
+    paid = []
+
+    @tool(effect="write", approval=Approval(describe=lambda ctx, args: f"Pay {args.cents}"))
+    def pay(cents: int) -> str:
+        """Pay the bill."""
+        paid.append(cents)
+        return "Paid."
+
+    agent = Agent("shop", tools=[pay])
+    async with Client(as_server(agent, user="ann")) as client:
+        names = [each.name for each in (await client.list_tools()).tools]
+        assert names == ["list_tools", "start_call", "read_run"]
+        assert (await ask(client, "list_tools"))["result"][0]["description"] == "Pay the bill."
+        refused = await ask(client, "start_call", tool="pay", args={"cents": "x"})
+        assert refused["calls"][0]["outcome"] == "invalid" and "cents" in refused["output"]
+
+        start = partial(ask, client, "start_call", tool="pay", args={"cents": 5}, run_id="r1")
+        run = await start()
+        assert run["pending"][0]["summary"] == "Pay 5" and await start() == run and paid == []
+        await agent.approve(run["run_id"], (await agent.get(run["run_id"])).pending[0].id, by="bob")
+        assert (await start())["output"] == "Paid." and paid == [5]
+
+
+async def test_a_wait_for_a_result_or_a_time_asks_for_no_person():
+    @tool(effect="write", approval=False)
+    def order() -> str:
+        raise Deferred("secret-ref")
+
+    model = Scripted(call("order"), call("wait", seconds=600), "Done")
+    agent = Agent("shop", model=model, tools=[order, wait])
+    async with Client(as_server(agent)) as client:
+        start = partial(ask, client, "start_run", request="Go", run_id="r1")
+        run = await start()
+        assert run["reason"] == "external" and "not for a person" in run["next"]
+        assert "secret-ref" not in json.dumps(run)
+        await agent.complete("secret-ref", "Shipped.")
+        assert (await start())["reason"] == "timer"
+        with Clock() as clock:
+            clock.advance(601)
+            assert (await start())["output"] == "Done"

@@ -33,6 +33,7 @@ COMMANDS: dict[str, list[str]] = {
     "Serve": [
         "serve:serve",
         "serve:mcp",
+        "gateway:gateway",
         "serve:worker",
         "serve:submit",
     ],

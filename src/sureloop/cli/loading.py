@@ -177,10 +177,9 @@ def load_agent(
         agent = agent.using(**{name: value for name, value in given.items() if value})
     elif not mcp:
         raise UsageError("Name an AGENT, or give --mcp FILE.")
-    elif model := model or from_environment() or "":
-        agent = Agent("mcp", model=model, instructions=MCP_INSTRUCTIONS, store=store)
-    else:
-        raise UsageError("--mcp needs a real model. Set OPENAI_API_KEY, or pass --model.")
+    else:  # Deciding on a gateway's calls needs no model.
+        model = model or from_environment() or ""
+        agent = Agent("mcp", model=model or None, instructions=MCP_INSTRUCTIONS, store=store)
     if mcp:
         from sureloop.mcp import from_file
 

@@ -45,6 +45,8 @@ class RunOptions(AgentOptions):
 
     def session(self, spec: str | None, *, quiet: bool = False) -> Session:
         agent = self.load(spec, quiet=quiet)
+        if not spec and agent.model is None:
+            raise UsageError("--mcp needs a real model. Set OPENAI_API_KEY, or pass --model.")
         flags = o.flags(trace=self.trace, trace_content=self.trace_content)
         commands = Commands(agent.store, flags)
         return Session(agent, commands, by=self.by, yes=self.yes, as_json=self.as_json)

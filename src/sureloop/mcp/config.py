@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -80,7 +81,7 @@ def from_file(path: str | os.PathLike[str]) -> list[Server]:
         raise UsageError('from_file takes a path, as in from_file("mcp.json").')
     file = Path(os.path.expanduser(path)).absolute()
     try:
-        servers = [_server(name, entry, file.parent) for name, entry in _entries(file).items()]
+        servers = [_server(name, entry, file) for name, entry in _entries(file).items()]
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     if not any(servers):
@@ -133,7 +134,7 @@ def _object(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _server(name: str, given: Any, folder: Path) -> Server | None:
+def _server(name: str, given: Any, file: Path) -> Server | None:
     owner = f"server {name!r}"
     if not isinstance(given, dict):
         raise UsageError(f"{owner} must be an object, as in {_EXAMPLE}.")
@@ -155,6 +156,11 @@ def _server(name: str, given: Any, folder: Path) -> Server | None:
         raise UsageError(f'{owner} needs either a "command" or a "url".')
     if entry.url and not entry.url.lower().startswith(("http://", "https://")):
         raise UsageError(f"{owner}: its url must start with http:// or https://.")
+    if "gateway" in entry.args and any(_names(arg, file) for arg in entry.args):
+        raise UsageError(
+            f"{owner} is the gateway to this very file, and would start itself without end. "
+            "Move the other servers to a file of their own."
+        )
     if misplaced := _Approval.model_fields.keys() & given.keys():
         raise UsageError(f"{owner}: move {min(misplaced)!r}, as in {_OPTIONS_EXAMPLE}.")
     if ignored := [key for key, value in (entry.model_extra or {}).items() if value]:
@@ -166,13 +172,19 @@ def _server(name: str, given: Any, folder: Path) -> Server | None:
         allow=entry.allow,
         env=entry.env if entry.command else None,
         # Relative to the file, so that a write approved from elsewhere goes to the same place.
-        cwd=folder / os.path.expanduser(entry.cwd) if entry.command else None,
+        cwd=file.parent / os.path.expanduser(entry.cwd) if entry.command else None,
         headers=entry.headers,
         timeout=entry.seconds,
         untrusted=entry.untrusted,
         approval=Approval(**entry.approval.model_dump()) if entry.approval else None,
         options={tool: _options(own, entry) for tool, own in entry.tool_options.items()},
     )
+
+
+def _names(argument: str, file: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return file.samefile(file.parent / os.path.expanduser(argument))
+    return False
 
 
 def _options(own: _ToolOptions, entry: _Entry) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import shlex
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -15,12 +16,14 @@ from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field
 
 from sureloop import Agent, Run
-from sureloop.errors import SureloopError, UnknownRun
+from sureloop.errors import SureloopError, Unavailable, UnknownRun
 from sureloop.events import Status
-from sureloop.lowlevel import invoke, new_run_id
+from sureloop.lowlevel import invoke, keywords, new_run_id
 from sureloop.text import dumps
 
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
+_RunId = Annotated[_Id | None, Field(description="An id of your own, which makes a retry safe.")]
+_Conversation = Annotated[_Id | None, Field(description="Runs that share this id see each other.")]
 
 
 class Waiting(BaseModel):
@@ -28,6 +31,8 @@ class Waiting(BaseModel):
     tool: str
     args: dict[str, Any]
     text: str | None
+    summary: str | None
+    expires_at: float | None = Field(description="When the wait runs out, as a Unix time.")
 
 
 class Step(BaseModel):
@@ -59,9 +64,10 @@ def as_server(
 ) -> MCPServer:
     """A server with the tools `start_run` and `read_run`, whose runs all belong to `user`.
 
-    `start_run` returns after `wait` seconds at most, and the run goes on. A waiting run points
+    An agent without a model has `list_tools` and `start_call` in place of `start_run`.
+    Starting returns after `wait` seconds at most, and the run goes on. A waiting run points
     to `inbox`, a URL, or else to a `sureloop` command that ends in `flags`. `admit` may
-    refuse a request by raising `UsageError`.
+    refuse a request, or a call written as `tool(name=value)`, by raising `UsageError`.
     """
     driving: dict[asyncio.Task[Run[Any]], str] = {}
 
@@ -89,61 +95,86 @@ def as_server(
                     return run
         return None
 
+    def next_step(run: Run[Any]) -> str | None:
+        again = "start_call" if run.direct else "start_run"
+        again = f"Call {again} again with this run_id and the same request"
+        if run.status == "running":
+            driven = run.id in driving.values()
+            return "Call read_run in a while." if driven else f"{again}, to take it up."
+        if any(item.needs_person for item in run.pending):
+            where = where_to_decide(run, inbox, flags)
+            return f"{where} Tell your user so, and call read_run afterwards."
+        if run.pending:
+            return f"It waits for a result or a time, and not for a person. {again} later."
+        if run.status in ("stopped", "failed"):
+            show = _show_command(run, flags)
+            return (
+                f"The run has {run.status}, and its work is kept. A person can see why with {show}."
+            )
+        return None
+
     def standing(run: Run[Any]) -> Standing:
-        show = f"`{shlex.join(['sureloop', 'show', run.id, *flags])}`"
-        where = f"in the inbox at {inbox}" if inbox else f"in a terminal, starting from {show}"
-        halted = (
-            f"The run has {run.status}, and its work is kept. A person can see why with {show}."
-        )
-        steps = {
-            "waiting": f"A person must decide on what is pending, {where}. You cannot, and must "
-            "not try. Tell your user so, and call read_run afterwards.",
-            "running": "Call read_run in a while."
-            if run.id in driving.values()
-            else "Call start_run again with this run_id and the same request, to take it up.",
-            "stopped": halted,
-            "failed": halted,
-        }
+        # No model explains why a direct call was refused, so its output does.
+        output = run.calls[0].result if run.direct and run.status == "done" else run.output
         return Standing(
             run_id=run.id,
             status=run.status,
             reason=run.reason,
-            output=run.output,
+            output=output,
             calls=[Step.model_validate(call, from_attributes=True) for call in run.calls],
             pending=[Waiting.model_validate(item, from_attributes=True) for item in run.pending],
-            next=steps.get(run.status),
+            next=next_step(run),
         )
 
-    @server.tool(
-        description=f"Give the agent {agent.name} a request. It may have to wait for a person."
-    )
-    async def start_run(
-        request: Annotated[str, Field(description="The whole task, with all that it needs.")],
-        run_id: Annotated[
-            _Id | None, Field(description="An id of your own, which makes a retry safe.")
-        ] = None,
-        conversation: Annotated[
-            _Id | None, Field(description="Runs that share this id see each other.")
-        ] = None,
+    async def start(
+        verb: Callable[..., Any], text: str, run_id: str | None, conversation: str | None
     ) -> Standing:
         with _told():
             if admit:
-                await invoke(admit, request)
+                await invoke(admit, text)
             if run_id and (known := await own_run(run_id)):
                 run_id, conversation = known.id, known.conversation
             else:
                 run_id = private(run_id) if run_id else new_run_id()
                 conversation = conversation and private(conversation)
-            start = partial(agent.run, request, user=user, run_id=run_id, conversation=conversation)
+            verb = partial(verb, user=user, run_id=run_id, conversation=conversation)
             if run_id not in driving.values():
                 # In a task of its own, so that a client that gives up waiting stops nothing.
-                task = asyncio.create_task(start())
+                task = asyncio.create_task(verb())
                 driving[task] = run_id
                 task.add_done_callback(driving.pop)
                 await asyncio.wait([task], timeout=wait)
                 if task.done():
                     return standing(task.result())
-            return standing(await start(drive=False))  # Which refuses a retry with other text.
+            return standing(await verb(drive=False))  # This refuses a retry with other text.
+
+    async def start_run(
+        request: Annotated[str, Field(description="The whole task, with all that it needs.")],
+        run_id: _RunId = None,
+        conversation: _Conversation = None,
+    ) -> Standing:
+        return await start(partial(agent.run, request), request, run_id, conversation)
+
+    async def start_call(
+        tool: str, args: dict[str, Any], run_id: _RunId = None, conversation: _Conversation = None
+    ) -> Standing:
+        """Call a tool that list_tools describes. It may have to wait for a person."""
+        text = f"{tool}({keywords(args)})"
+        return await start(partial(agent.call, tool, args), text, run_id, conversation)
+
+    async def list_tools() -> list[dict[str, Any]]:
+        """The tools that start_call can call, with the JSON Schema of their arguments."""
+        try:
+            return (await agent.toolbox.narrowed(None, None)).record
+        except Unavailable as error:
+            raise ToolError(str(error)) from None
+
+    if agent.model is None:
+        server.add_tool(list_tools, annotations=ToolAnnotations(read_only_hint=True))
+        server.add_tool(start_call)
+    else:
+        about = f"Give the agent {agent.name} a request. It may have to wait for a person."
+        server.add_tool(start_run, description=about)
 
     @server.tool(annotations=ToolAnnotations(read_only_hint=True))
     async def read_run(run_id: _Id) -> Standing:
@@ -151,9 +182,22 @@ def as_server(
         with _told():
             if run := await own_run(run_id):
                 return standing(run)
-        raise ToolError(f"There is no run {run_id}. Use an id that start_run gave.")
+        raise ToolError(f"There is no run {run_id}. Use an id that this server gave.")
 
     return server
+
+
+def where_to_decide(run: Run[Any], inbox: str | None, flags: Sequence[str]) -> str:
+    """Tell a client's model where a person can decide on a run."""
+    if inbox:  # The link that `sureloop serve` prints holds a token, with which a client could.
+        where = f"in the inbox at {re.sub(r'[?#].*|(?<=//)[^/]*@', '', inbox)}"
+    else:
+        where = f"in a terminal, starting from {_show_command(run, flags)}"
+    return f"A person must decide, {where}. You cannot, and must not try."
+
+
+def _show_command(run: Run[Any], flags: Sequence[str]) -> str:
+    return f"`{shlex.join(['sureloop', 'show', run.id, *flags])}`"
 
 
 @contextmanager

@@ -221,6 +221,29 @@ class Server:
             raise failure(f"The server reported an error: {error.message}") from None
         return value_of(result)
 
+    async def forward(self, tool_name: str, args: dict[str, Any]) -> types.CallToolResult:
+        """For the gateway: call a listed read, and return the server's result unchanged."""
+        return await _in_background(self._forward(tool_name, args))
+
+    async def _forward(self, tool_name: str, args: dict[str, Any]) -> types.CallToolResult:
+        reads = (self._known[name] for name in self._reads if name in self._known)
+        offer, tool = next((r for r in reads if r[1] and r[1].name == tool_name), (None, None))
+        if not (offer and tool):
+            raise ToolError(f"MCP server {self.name} no longer has this tool.")
+        session = await self._connection.session(relist=False)
+        try:
+            async with session.use() as client:
+                result = await client.session.call_tool(
+                    offer.name, args, read_timeout_seconds=tool.timeout, allow_input_required=True
+                )
+        except BROKEN:
+            raise Unavailable(f"The connection to MCP server {self.name} was lost.") from None
+        except MCPError as error:
+            raise ToolError(f"The server reported an error: {error.message}") from None
+        if isinstance(result, types.InputRequiredResult):
+            raise ToolError(input_request_text(result))
+        return result
+
     def close(self) -> None:
         """Stop the server now, rather than at exit. Using it again starts it again."""
         run_sync(self._connection.close())

@@ -1,0 +1,174 @@
+"""MCP servers offered through the gate, to a client that can call tools and decide nothing."""
+
+import asyncio
+import base64
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from mcp import types
+from mcp.server import lowlevel
+from mcp.server.stdio import stdio_server
+
+from sureloop import Agent, File, Tool, clock
+from sureloop.adapters.host import Host, Position, Response
+from sureloop.errors import SureloopError, ToolError, Unavailable, log, safe_text
+from sureloop.lowlevel import Query, recover_runs
+from sureloop.mcp.serve import where_to_decide
+from sureloop.text import as_text, shorten
+
+SWEEP_SECONDS = 5
+
+
+@dataclass
+class _Offer:
+    """A tool, the server that has it, and an agent with no other server to depend on."""
+
+    tool: Tool[..., Any]
+    server: Any
+    host: Host
+
+
+class Gateway:
+    """Offers the tools of an agent's MCP servers. All the calls are in one conversation.
+
+    A call that needs approval waits `wait` seconds for it. After that the client is pointed to
+    `inbox`, a URL, or else to a `sureloop` command that ends in `flags`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[Any],
+        *,
+        conversation: str,
+        user: str | None = None,
+        wait: float = 25,
+        inbox: str | None = None,
+        flags: Sequence[str] = (),
+    ) -> None:
+        self._agent, self._conversation = agent, conversation
+        self._wait, self._inbox, self._flags = wait, inbox, flags
+        self._hosts = [Host(agent.using(tools=[each]), user, conversation) for each in agent.tools]
+        self._offers: dict[str, _Offer] = {}
+        self._untrusted = False  # Whether the journal is known to say so of the conversation.
+
+    async def serve_stdio(self) -> None:
+        """Serve until the client closes standard input. A started write finishes first."""
+        await self._agent.store.connect()
+        await self._find_tools()
+        instructions = (getattr(each, "instructions", "") for each in self._agent.tools)
+        server = lowlevel.Server(
+            "sureloop",
+            instructions="\n\n".join(filter(None, instructions)) or None,
+            lifespan=self._sweeping,
+            on_list_tools=self._list_tools,
+            on_call_tool=self._call_tool,
+        )
+        async with stdio_server() as streams:
+            await server.run(*streams, server.create_initialization_options())
+
+    async def _find_tools(self) -> None:
+        async def offers(host: Host) -> list[_Offer]:
+            server: Any = host.agent.tools[0]
+            try:
+                return [_Offer(tool, server, host) for tool in await server.list_tools()]
+            except Unavailable as error:  # The other servers can still be used.
+                log.warning("%s", error)
+                return [offer for offer in self._offers.values() if offer.host is host]
+
+        found = await asyncio.gather(*map(offers, self._hosts))
+        self._offers = {offer.tool.name: offer for offers in found for offer in offers}
+
+    async def _list_tools(self, _context: object, _params: object) -> types.ListToolsResult:
+        await self._find_tools()
+        tools = [
+            types.Tool(
+                name=name,
+                description=offer.tool.description,
+                input_schema=offer.tool.spec.parameters,
+                annotations=types.ToolAnnotations(read_only_hint=offer.tool.effect == "read"),
+            )
+            for name, offer in self._offers.items()
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def _call_tool(
+        self, _context: object, params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        name, args = params.name, params.arguments or {}
+        if name not in self._offers:
+            await self._find_tools()
+        if (offer := self._offers.get(name)) is None:
+            return _error(f"There is no tool {shorten(name, 80)!r}. List the tools again.")
+        tool = offer.tool
+        # The first read of untrusted text is a run, so that the journal knows of it.
+        gated = tool.approval_rule.when or tool.permit or tool.budgets or tool.effect != "read"
+        try:
+            if not gated and (self._untrusted or not tool.untrusted):
+                result: types.CallToolResult = await offer.server.forward(name, args)
+                return result
+            response = await offer.host.propose(name, args, Position(), wait=self._wait)
+        except (SureloopError, ToolError) as error:
+            return _error(str(error))
+        if tool.untrusted and response.run and response.run.calls[0].attempts:
+            self._untrusted = True
+        return self._result(response)
+
+    def _result(self, response: Response) -> types.CallToolResult:
+        run = response.run
+        if run and run.pending:
+            where = where_to_decide(run, self._inbox, self._flags)
+            return _error(f"{response.text} {where} Tell your user so.")
+        if not (run and response.ok):
+            return _error(response.full_text)
+        # Nobody edits or settles a read, so its result needs no words around it and is sent whole.
+        text = as_text(run.output) if run.calls[0].effect == "read" else response.text
+        texts = [types.TextContent(text=each) for each in (text, response.note) if each]
+        data = run.output if isinstance(run.output, dict) and not response.files else None
+        content = [*texts, *map(_block, response.files)]
+        return types.CallToolResult(content=content, structured_content=data)
+
+    @asynccontextmanager
+    async def _sweeping(self, _server: object) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._sweep())
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+            sys.stdout.flush()  # Flush what was printed while the SDK still keeps it off the wire.
+
+    async def _sweep(self) -> None:
+        """`recover`, for this conversation alone: another gateway's servers may share our names."""
+
+        def failed(run_id: str, error: SureloopError) -> None:
+            log.warning("run=%s was not recovered: %s", run_id, error)
+
+        agent, name = self._agent, self._conversation
+        while True:
+            queries = [Query(conversation=name, due=clock.now())]
+            queries += [Query(conversation=name, notify=clock.now())] if agent.on_pending else []
+            try:
+                ids = [run.id for query in queries for run in await agent.store.find(query)]
+                await recover_runs(agent, list(dict.fromkeys(reversed(ids))), failed)
+            except SureloopError as error:
+                log.warning("The gateway could not look for unfinished calls: %s", safe_text(error))
+            await asyncio.sleep(SWEEP_SECONDS)
+
+
+def _error(text: str) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
+
+
+def _block(file: File) -> types.ContentBlock:
+    data, uri = base64.b64encode(file.data).decode(), f"attachment:{quote(file.name)}"
+    if file.is_image:
+        return types.ImageContent(data=data, mime_type=file.media_type)
+    return types.EmbeddedResource(
+        resource=types.TextResourceContents(uri=uri, mime_type=file.media_type, text=file.text)
+        if file.is_text
+        else types.BlobResourceContents(uri=uri, mime_type=file.media_type, blob=data)
+    )
