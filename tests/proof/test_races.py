@@ -1,7 +1,7 @@
-"""Interleavings that the state machine once found to go wrong, each as a plain example."""
+"""Interleavings of processes that once went wrong, each as a plain example."""
 
 import pytest
-from proof.shop import balance, shop
+from proof.shop import approved, balance, plan, shop
 
 from sureloop.testing import Scripted, call
 
@@ -19,3 +19,11 @@ async def test_a_steer_overtakes_calls_that_would_start_together(store, ledger, 
     agent = shop(store, ledger, tools=[balance, clerk], model=Scripted(steered_meanwhile, "Fine."))
     run = await agent.run("Go", run_id="r")
     assert ([each.outcome for each in run.calls], run.output) == (["skipped"] * 2, "Fine.")
+
+
+async def test_a_process_that_lacks_a_childs_tool_records_nothing_in_the_parent(agent, ledger):
+    run = await approved(agent, plan(call("clerk", request=plan(call("charge", cents=5)))))
+    older = agent.using(tools=[agent.tools[-1].child.using(tools=[]).as_tool("Ask.")])
+    assert await older.recover() == []
+    assert await agent.get(run.id) == run
+    assert ((await agent.resume(run.id)).status, ledger.read()) == ("done", ["charge 5"])

@@ -235,7 +235,7 @@ async def _run(driver: Driver, order: Order, created: bool) -> None:
             failure = await _equip(driver)
         if not created:
             if not (failure or gate.left or gate.out_of_time):
-                _check_code(driver, order)
+                await _check_code(driver, order)
             journal.stage(Resumed(limits=order.limits))
         if failure:
             await journal.append(failure)
@@ -322,18 +322,29 @@ def _has_work(agent: Parts[Any], journal: Journal, order: Order) -> bool:
     )
 
 
-def _check_code(driver: Driver, order: Order) -> None:
+async def _check_code(driver: Driver, order: Order) -> None:
     """Refuse a run that this process cannot take on, before anything is recorded."""
-    state, now = driver.state, clock.now()
+    state = driver.state
     driver.agent.check_priced(order.limits.get("cost_usd", state.limits.cost_usd))
     if driver.agent.model is None and not state.started.direct:
         raise MissingCode(
             f"Run {driver.journal.run_id} was left alone, because this process's agent has no "
             "model. Use a process that has it."
         )
-    for call in state.movable_calls():
+    await _require_code_below(driver.agent, driver.gate)
+
+
+async def _require_code_below(agent: Parts[Any], gate: Gate) -> None:
+    """For each call that would move now, in the run or in a run below it."""
+    state, now = gate.state, clock.now()
+    children = [call for call in state.waits_to_review() if call.stage == "delegated"]
+    for call in (*state.movable_calls(), *children):
         if not (call.expired(now) or (call.in_doubt and call.effect == "write")):
-            require_code(driver.gate, call)
+            require_code(gate, call)
+        if call.stage == "delegated" and (child := agent.child_for(call)):
+            await (journal := gate.journal.child(call)).refresh()
+            if not (journal.state.ended or call.withdrawn):
+                await _require_code_below(child, Gate(journal, child.toolbox, child.deps))
 
 
 async def _equip(driver: Driver) -> Halted | None:
