@@ -3,7 +3,7 @@
 import pytest
 from proof.shop import approved, balance, plan, shop
 
-from sureloop.testing import Scripted, call
+from sureloop.testing import Clock, Scripted, call
 
 
 @pytest.mark.parametrize(
@@ -27,3 +27,19 @@ async def test_a_process_that_lacks_a_childs_tool_records_nothing_in_the_parent(
     assert await older.recover() == []
     assert await agent.get(run.id) == run
     assert ((await agent.resume(run.id)).status, ledger.read()) == ("done", ["charge 5"])
+
+
+async def test_a_childs_own_notification_is_made_up_by_the_parents_recovery(agent):
+    heard = []
+
+    def flaky(run, item):
+        heard.append(item.id)
+        assert len(heard) > 1
+
+    agent = agent.using(tools=[agent.tools[-1].child.using(on_pending=flaky).as_tool("Ask.")])
+    run = await agent.run(plan(call("clerk", request=plan(call("charge", cents=5)))))
+    await agent.recover()  # This waits for the first delivery, which fails.
+    with Clock() as clock:
+        clock.advance(minutes=1)
+        await agent.recover()
+        assert (heard, await agent.due()) == ([run.pending[0].id] * 2, [])

@@ -32,6 +32,11 @@ async def notify(agent: Parts[Any], journal: Journal, patience: float = MOMENT_S
         task.add_done_callback(_deliveries.discard)
         await asyncio.wait([task], timeout=patience)
         await journal.refresh()
+    waiting_children = [call for call in journal.state.delegations if call.items]
+    for call in waiting_children if waiting_children and agent.notifying_children() else ():
+        if child := agent.child_for(call):
+            await journal.child(call).refresh()
+            await notify(child, journal.child(call), patience=0)
 
 
 async def wait_for_deliveries() -> None:

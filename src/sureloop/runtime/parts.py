@@ -184,6 +184,12 @@ class Parts(Generic[OutputT]):
             on_pending=None if child.on_pending == self.on_pending else child.on_pending,
         )
 
+    def notifying_children(self) -> set[str]:
+        """The names of the agents below this one that have an `on_pending` of their own."""
+        children = [tool.child for tool in self.toolbox.tools.values() if tool.child]
+        names = {each.name for each in children if each.on_pending not in (None, self.on_pending)}
+        return names.union(*(each.notifying_children() for each in children))
+
     def check_priced(self, cost_usd: float | None) -> None:
         """A cost limit that nothing counts towards would be no limit."""
         if cost_usd is None:

@@ -10,6 +10,7 @@ from sureloop.errors import RunBusy, SureloopError, UnknownRun
 from sureloop.journal import family
 from sureloop.journal.index import due_at
 from sureloop.journal.journal import Journal
+from sureloop.journal.storage import journals
 from sureloop.runtime.parts import Parts
 from sureloop.stores import Query
 
@@ -37,6 +38,12 @@ async def due_runs(agent: Parts[Any]) -> list[str]:
     if agent.on_pending:
         unnotified = await store.find(Query(agent=agent.name, notify=now, top_level=True))
         ids += [run.id for run in reversed(unnotified)]
+    for name in agent.notifying_children():
+        async for child in journals(store, Query(agent=name, notify=now)):
+            root = child.root.state
+            # A parent reaches a child's items only once the child has told it of them.
+            if root.started.agent == agent.name and root.pending:
+                ids.append(root.started.run_id)
     return list(dict.fromkeys(ids))
 
 
