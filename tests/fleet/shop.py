@@ -4,7 +4,7 @@ import asyncio
 import os
 from pathlib import Path
 
-from sureloop import Agent, Context, tool
+from sureloop import Agent, Context, Deferred, tool, wait
 from sureloop.errors import ModelError
 from sureloop.models import Planner, call
 
@@ -47,8 +47,24 @@ async def look(order: str, ctx: Context) -> int:
     return os.getpid()
 
 
+@tool(effect="write", approval=False)
+async def transfer(order: str) -> str:
+    """Start a transfer, whose result comes later. For the order "late" it is due in a second."""
+    write(f"transfer {order}")
+    raise Deferred(order, seconds=1 if order == "late" else 600)
+
+
+async def notify(run, item):
+    if not ledger().with_name("open").exists():
+        write("the channel is down")
+        raise ConnectionError
+    write(f"notice {item.tool}")
+
+
 def decide(request):
     what, order = request.messages[0].text.split()
+    if what == "sleep" and not request.calls:
+        return call("wait", seconds=float(order))
     if what == "away" and not ledger().with_name("open").exists():
         write("away")
         raise ModelError(f"No answer about {order}.", "model_unavailable")
@@ -63,4 +79,7 @@ def decide(request):
 
 
 clerk = Agent("clerk", model=Planner(decide), tools=[refund])
-agent = Agent("shop", model=Planner(decide), tools=[refund, ship, look, clerk.as_tool("Ask.")])
+tools = [refund, ship, look, transfer, wait, clerk.as_tool("Ask.")]
+agent = Agent("shop", model=Planner(decide), tools=tools)
+notifying = agent.using(on_pending=notify)
+older = agent.using(tools=[clerk.using(tools=[]).as_tool("Ask.")])

@@ -17,6 +17,7 @@ from stores.support import ROOT, python, until
 from temporalio.client import Client, WorkflowExecutionStatus
 
 from sureloop import Limits, UsageError
+from sureloop.models import call
 from sureloop.temporal import Fleet
 
 pytestmark = pytest.mark.temporal
@@ -33,8 +34,8 @@ class Site:
     def command(self, *words):
         return [SURELOOP, *words, "--queue", self.fleet.queue]
 
-    def worker(self, *options):
-        command = self.command("worker", SHOP, *options)
+    def worker(self, *options, agent="agent"):
+        command = self.command("worker", f"{shop.__file__}:{agent}", *options)
         process = self.stack.enter_context(
             subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         )
@@ -133,6 +134,74 @@ async def test_an_approval_expires_with_nobody_looking(site):
     run = await site.fleet.submit(site.agent, "refund A", limits=Limits(approval_seconds=2))
     run = await site.reaches(run, "done")
     assert run.calls[0].outcome == "expired" and await site.effects() == []
+
+
+async def test_workers_take_up_a_call_a_steer_and_a_timer(site):
+    site.worker()
+    agent, fleet = site.agent, site.fleet
+    recorded = await agent.call("refund", {"order": "A"}, drive=False)
+    for run in (recorded, await fleet.submit(agent, call("refund", order="B"))):
+        run = await fleet.wait(agent, run.id)
+        await agent.approve(run.id, run.pending[0].id, by="bob", drive=False)
+        assert (await fleet.wait(agent, run.id)).output == "refunded"
+
+    run = await site.run("delegate C")
+    await agent.steer(run.id, "Leave it.", by="ann", drive=False)
+    run = await fleet.wait(agent, run.id)
+    assert (run.status, run.children[0].calls[0].outcome) == ("done", "skipped")
+    assert await site.effects() == ["refund A", "refund B"]
+
+    run = await site.run("sleep 1")
+    slept, woke = (e for e in run.events if e.type in ("Suspended", "Finished"))
+    assert run.status == "done" and woke.at >= slept.until
+
+
+async def test_a_deferred_result_comes_by_callback_or_its_time_runs_out(site):
+    site.worker()
+    run = await site.reaches(await site.fleet.submit(site.agent, "transfer A"), "waiting")
+    assert (await site.fleet.wait(site.agent, run.id, timeout=0.1)).reason == "external"
+    waiting = asyncio.create_task(site.fleet.wait(site.agent, run.id))
+    await site.agent.complete("A", "settled", drive=False)
+    assert (await waiting).calls[0].result == "settled"
+    assert (await site.run("transfer late")).reason == "unknown_outcome"
+    assert await site.effects() == ["transfer A", "transfer late"]
+    with pytest.raises(UsageError, match="timeout"):
+        await site.fleet.wait(site.agent, run.id, timeout="1")
+
+
+async def test_a_worker_makes_up_a_notification_that_failed_elsewhere(site):
+    await shop.notifying.using(store=site.url).run("refund A")
+    site.open_gate()
+    site.worker(agent="notifying")
+    assert await site.effects(2) == ["the channel is down", "notice refund"]
+
+
+async def test_an_interrupted_run_is_never_taken_up(site):
+    async with contextlib.aclosing(site.agent.stream("look A", run_id="r")) as events:
+        await anext(events)
+        await site.effects(1)
+    stopped = await site.agent.get("r")
+    site.worker()
+    await site.fleet.submit(site.agent, "look A", run_id="r")
+    assert (await site.run("sleep 1")).status == "done"  # So the worker has had time to.
+    assert await site.fleet.wait(site.agent, "r") == stopped
+    assert stopped.reason == "interrupted"
+
+
+@pytest.mark.parametrize("what", ["refund", "delegate"])
+async def test_a_worker_with_older_code_leaves_a_run_alone_and_backs_off(site, what):
+    run = await site.agent.run(f"{what} A")
+    run = await site.agent.approve(run.id, run.pending[0].id, by="bob", drive=False)
+    older = site.worker(agent="older")
+    for _ in range(3):
+        assert "lacks the tool refund" in await asyncio.to_thread(older.stderr.readline)
+    [activity] = (await (await site.workflow(run)).describe()).raw_description.pending_activities
+    assert activity.current_retry_interval.seconds >= 2
+    assert await site.agent.get(run.id) == run
+    older.terminate()
+    site.worker()
+    await site.reaches(run, "done")
+    assert await site.effects() == ["refund A"]
 
 
 @pytest.mark.parametrize("failed_in", ["a worker", "this process"])

@@ -2,7 +2,10 @@
 
 import asyncio
 import functools
+import json
+import math
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -16,9 +19,11 @@ from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from sureloop import Agent, Run
+from sureloop import Agent, Run, clock
 from sureloop.errors import SureloopError, UsageError, log
+from sureloop.events import Halted, Restored, Resumed
 from sureloop.lowlevel import sync_twin
+from sureloop.models import ToolCall
 from sureloop.temporal.relay import Relay
 from sureloop.temporal.workflow import Drive, RunWorkflow, model_is_away
 
@@ -41,9 +46,15 @@ class Fleet:
         self._clients: dict[int, Client] = {}  # By process, since none survives a fork.
         self._address = temporal if isinstance(temporal, str) else None
 
-    async def submit(self, agent: Agent[T], text: str, **options: Any) -> Run[T]:
-        """Record a run for a worker to drive, and return at once. The options are `Agent.run`'s."""
-        run = await agent.run(text, **options, drive=False)
+    async def submit(self, agent: Agent[T], text: str | ToolCall, **options: Any) -> Run[T]:
+        """Record a run for a worker to drive, and return at once.
+
+        Text and the options go to `Agent.run`. A `call(...)` goes to `Agent.call`.
+        """
+        if isinstance(text, ToolCall):
+            run = await agent.call(text.tool, json.loads(text.arguments), **options, drive=False)
+        else:
+            run = await agent.run(text, **options, drive=False)
         if run.status == "running":
             try:
                 await self._start(agent, run.id)
@@ -51,15 +62,25 @@ class Fleet:
                 log.warning("run=%s is recorded, and a worker will find it. %s", run.id, error)
         return run
 
-    async def wait(self, agent: Agent[T], run_id: str) -> Run[T]:
-        """The run, once it has ended or needs a person."""
-        while True:
-            run, pause = await agent.get(run_id), 0.01
-            if run.status != "running" and not model_is_away(run):
-                return run
+    async def wait(self, agent: Agent[T], run_id: str, *, timeout: float | None = None) -> Run[T]:
+        """The run, once it has ended or needs a person, or as it stands after `timeout` seconds.
+
+        A timer or a deferred result needs no person, so this waits through those.
+        """
+        if timeout is not None and not (type(timeout) in (int, float) and timeout >= 0):
+            raise UsageError("timeout is a number of seconds, 0 or more.")
+        give_up = math.inf if timeout is None else time.monotonic() + timeout
+        while _goes_on_by_itself(run := await agent.get(run_id)):
+            idle_looks = 0
             # Only the last row is read until there is a new one, or the run has been deleted.
             while len(await agent.store.read(run_id, len(run.events) - 1)) == 1:
-                await asyncio.sleep(pause := min(pause * 2, 0.25))
+                if (left := give_up - time.monotonic()) <= 0:
+                    return run
+                await asyncio.sleep(min(clock.backoff(idle_looks, 0.02, 0.25), left))
+                idle_looks += 1
+            if time.monotonic() >= give_up:
+                return await agent.get(run_id)
+        return run
 
     async def work(
         self, *agents: Agent[Any], at_once: int = 200, ready: Callable[[], object] = lambda: None
@@ -140,6 +161,17 @@ class Fleet:
             raise SureloopError(
                 f"Cannot reach Temporal at {address}. Start it, or set TEMPORAL_ADDRESS."
             ) from None
+
+
+def _goes_on_by_itself(run: Run[Any]) -> bool:
+    if run.status != "waiting":
+        return run.status == "running" or model_is_away(run)
+    # No worker wakes a run that was interrupted or restored from a backup.
+    changes = (e for e in reversed(run.events) if isinstance(e, Halted | Restored | Resumed))
+    last = next(changes, None)
+    if isinstance(last, Restored) or (isinstance(last, Halted) and last.reason == "interrupted"):
+        return False
+    return not any(item.needs_person and not item.expired for item in run.pending)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Telling Temporal of the runs that need a driver.
+"""Telling Temporal of the runs that need a driver or a notification.
 
 The journal is the outbox: the commit of a request or a decision also marks its run as due. So
 whoever made it need not know of Temporal, or live a moment longer.
@@ -12,12 +12,13 @@ from typing import Any
 
 from sureloop import Agent, clock
 from sureloop.errors import RunBusy, SureloopError, log
-from sureloop.lowlevel import Query
+from sureloop.lowlevel import Query, Summary
 from sureloop.temporal.workflow import model_is_away
 
 POLL_SECONDS = 0.5
 SWEEP_SECONDS = 10
 REMIND_SECONDS = 60  # In case Temporal has lost a workflow, or somebody has ended one.
+REMIND_WAITING_SECONDS = 5  # A worker with a slower clock may have found the run not yet due.
 STARTED_AT_ONCE = 16
 FAILURES_SEEN = 1000  # The newest failed runs are searched for a model that was away,
 FAILURE_SECONDS = 3600  # and an older failure than this is left for a person.
@@ -27,7 +28,13 @@ FAILURE_SECONDS = 3600  # and an older failure than this is left for a person.
 class _Told:
     updated: float  # The state of the run that Temporal was told of.
     wake: bool  # An open workflow may be older than that state.
+    remind: float = REMIND_WAITING_SECONDS
     again: float = 0
+
+    @staticmethod
+    def of(run: Summary) -> "_Told":
+        remind = REMIND_SECONDS if run.status == "running" else REMIND_WAITING_SECONDS
+        return _Told(run.updated, run.seq > 1, remind)
 
 
 class Relay:
@@ -59,9 +66,11 @@ class Relay:
                 await asyncio.sleep(5)
 
     async def _look(self) -> None:
-        agent = self._agent
-        due = await agent.store.find(Query(agent=agent.name, due=clock.now(), top_level=True))
-        wanted = {run.id: _Told(run.updated, run.seq > 1) for run in reversed(due)}
+        agent, now = self._agent, clock.now()
+        due = await agent.store.find(Query(agent=agent.name, due=now, top_level=True))
+        if agent.on_pending:
+            due = await agent.store.find(Query(agent=agent.name, notify=now, top_level=True)) + due
+        wanted = {run.id: _Told.of(run) for run in reversed(due)}
         if time.monotonic() > self._swept + SWEEP_SECONDS:
             self._swept = time.monotonic()
             self._strays = [run_id for run_id in await self._find_strays() if run_id not in wanted]
@@ -77,7 +86,7 @@ class Relay:
         async def tell() -> None:
             for run_id, told in todo:
                 await self._start(run_id, told.wake)
-                told.wake, told.again = False, time.monotonic() + REMIND_SECONDS
+                told.wake, told.again = False, time.monotonic() + told.remind
 
         tellers = (tell() for _ in range(STARTED_AT_ONCE))
         for error in await asyncio.gather(*tellers, return_exceptions=True):
@@ -85,7 +94,7 @@ class Relay:
                 raise error
 
     async def _find_strays(self) -> list[str]:
-        """What is dearer to find: a change in a child run, and a failure outside any worker."""
+        """What costs more to find: a change in a child run, and a failure outside any worker."""
         agent, recent = self._agent, clock.now() - FAILURE_SECONDS
         query = Query(agent=agent.name, status="failed", top_level=True, limit=FAILURES_SEEN)
         failed = await agent.store.find(query)
