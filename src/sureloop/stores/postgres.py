@@ -51,6 +51,7 @@ class PostgresStore(SQLStore):
     """Get one from `open_store`. `?lease=SECONDS` in the URL sets the takeover time."""
 
     LENGTH = "seq"
+    _SEARCHED = "n, words"
 
     def __init__(self, url: str) -> None:
         address = parse(url)
@@ -181,7 +182,7 @@ class PostgresStore(SQLStore):
 
     def _contains(self, bind: Parameters, phrases: list[str]) -> str:
         patterns = bind([f"%{phrase}%" for phrase in phrases])  # Words hold neither % nor _.
-        return f"(SELECT words LIKE ALL ({patterns}::text[]) FROM sureloop.calls WHERE n = c.n)"
+        return f"c.words LIKE ALL ({patterns}::text[])"
 
 
 def _calls(entries: Sequence[Entry]) -> list[dict[str, Any]]:

@@ -301,7 +301,7 @@ COMMIT
 """
 
 # For a session that is ours alone, which keeps the plans of its statements.
-SESSION = "SET enable_seqscan = off; SET jit = off"
+SESSION = "SET enable_seqscan = off; SET jit = off; SET max_parallel_workers_per_gather = 0"
 
 RESERVED = """
 SELECT sureloop.total(t, $2) - coalesce((

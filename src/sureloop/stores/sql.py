@@ -89,6 +89,7 @@ class SQLStore(Store):
     """A store in a SQL database."""
 
     LENGTH: str  # SQL for the number of events of a row of `summaries`.
+    _SEARCHED = "n"  # The columns of `calls` that `_contains` reads, `n` among them.
 
     @abstractmethod
     async def select(self, sql: str, *values: Any) -> list[Any]:
@@ -124,7 +125,7 @@ class SQLStore(Store):
 
     @abstractmethod
     def _contains(self, bind: Parameters, phrases: list[str]) -> str:
-        """The exact condition that the call numbered `c.n` has all these phrases."""
+        """The exact condition that the call `c` has all these phrases."""
 
     async def append(
         self,
@@ -176,10 +177,11 @@ class SQLStore(Store):
             tests = [self._contains(bind, phrases)] if phrases else []
             tests += [_all(_call_tests(bind, query))] if wanted else []
             call = "EXISTS (SELECT 1 FROM sureloop.calls AS c WHERE"
+            # With the OFFSET a planner looks at each run's calls, and not at all calls at once.
             return _all(
                 [
-                    f"({call} run_id = r.id AND {test})"
-                    f" OR {call} root = r.id AND root <> run_id AND {test}))"
+                    f"({call} run_id = r.id AND {test} LIMIT 1 OFFSET 0)"
+                    f" OR {call} root = r.id AND root <> run_id AND {test} LIMIT 1 OFFSET 0))"
                     for test in tests
                 ]
             )
@@ -230,7 +232,8 @@ class SQLStore(Store):
 
         select = (
             "SELECT (SELECT data FROM sureloop.calls WHERE n = c.n) FROM"
-            " (SELECT n, agent, root_agent, user_id, sandbox, tool, outcome, deciders {}) AS c"
+            f" (SELECT {self._SEARCHED if phrases else 'n'},"
+            " agent, root_agent, user_id, sandbox, tool, outcome, deciders {}) AS c"
         )
         recent = _RECENT_CALLS * (1 if phrases else 4)  # Checking text takes longer.
         return [row[0] for row in await self._search(select, calls, matches, query, recent)]
