@@ -18,7 +18,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
 from sureloop import Agent
-from sureloop.console import access, api, conversations, forms, inbox, insights, runs, stream
+from sureloop.console import access, api, chat, conversations, forms, inbox, insights, runs, stream
 from sureloop.console.access import Person, route
 from sureloop.console.background import Background
 from sureloop.console.render import Unchanged, failure, not_changed
@@ -183,6 +183,7 @@ def _routes(lifespan: Callable[[Any], Any], *, bearer: bool) -> FastAPI:
     app.add_exception_handler(Unchanged, not_changed)
     secured = [api.BEARER] if bearer else []
     # A run's id may hold a slash, so routes with a longer path come first.
+    app.include_router(chat.router, dependencies=secured)
     app.include_router(stream.router, dependencies=secured)
     app.include_router(api.router, dependencies=secured)
     for pages in (inbox, runs, conversations, forms, insights):
