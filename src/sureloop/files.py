@@ -86,9 +86,10 @@ def read_files(given: Sequence[FileSpec]) -> list[File]:
     ):
         raise UsageError('files is a list of paths or File values, as in files=["invoice.pdf"].')
     files: list[File] = []
+    size = 0
     for each in given:
         files.append(each if isinstance(each, File) else _read(each))
-        if sum(len(file.data) for file in files) > MAX_FILE_BYTES:
+        if (size := size + len(files[-1].data)) > MAX_FILE_BYTES:
             raise UsageError(f"The files hold more than {MAX_FILE_BYTES:,} bytes. Send fewer.")
     return files
 
@@ -97,7 +98,7 @@ def _read(path: str | os.PathLike[str]) -> File:
     if "://" in str(path):
         raise UsageError("Sureloop fetches no URL. Download the file, and give its path.")
     try:
-        with Path(path).expanduser().open("rb") as stream:
+        with open(os.path.expanduser(path), "rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", None) or error

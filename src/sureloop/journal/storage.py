@@ -117,7 +117,7 @@ async def backup(store: Store, path: str | os.PathLike[str]) -> int:
     The original goes on after this moment. So in the copy, every open write is in doubt, and no
     run goes on until somebody resumes it.
     """
-    target = Path(path).expanduser().absolute()
+    target = Path(os.path.expanduser(path)).absolute()
     if target.exists():
         raise UsageError(f"{target} exists already. Give the name of a new file.")
     # The file gets its name last, so that a backup that was cut short is never taken for whole.
