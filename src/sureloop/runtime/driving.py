@@ -123,7 +123,7 @@ async def _decided_meanwhile(agent: Parts[Any], journal: Journal) -> Journal | N
     if state.status == "waiting":
         await journal.refresh()
     if state.status == "running":
-        return journal
+        return journal if _has_work(agent, journal, Order()) else None
     root = journal.root.state.started
     if not root.conversation or journal.parent:
         return None
@@ -245,11 +245,15 @@ async def _run(driver: Driver, order: Order, created: bool) -> None:
         await loop(driver)
         stopped = gate.leaving and gate.left and gate.leaving.result()
         interrupted = Halted(status="stopped", reason="interrupted")
-        await journal.append(interrupted, when=lambda: stopped and state.status == "running")
+        await journal.append(interrupted, when=lambda: stopped and _would_go_on_unasked(state))
     except Exception:
         with suppress(Exception):  # What is staged may hold a reply that was paid for.
             await journal.append()
         raise
+
+
+def _would_go_on_unasked(state: State) -> bool:
+    return state.status == "running" or any(not item.needs_person for item in state.pending)
 
 
 async def create(agent: Parts[Any], journal: Journal, new: New) -> bool:
