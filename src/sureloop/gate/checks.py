@@ -18,12 +18,12 @@ from sureloop.events import Admitted, Charge, Finished, Outcome
 from sureloop.gate import duplicates
 from sureloop.gate.duplicates import Duplicate
 from sureloop.gate.gate import Gate
-from sureloop.journal.call import CallState
+from sureloop.journal.call import CHILDREN, TIMERS, CallState
 from sureloop.journal.family import lineage
-from sureloop.journal.state import CHILDREN
 from sureloop.stores import OverLimit
 from sureloop.text import clean, digest, shorten, text_of
 from sureloop.tools import Tool
+from sureloop.tools.built_in import wait
 from sureloop.tools.controls import is_amount, is_quorum
 from sureloop.tools.fingerprints import fingerprints
 from sureloop.tools.parsing import Invalid, parse_arguments
@@ -189,6 +189,7 @@ async def approved(review: Review) -> None:
     gate, tool, admitted = review.gate, review.tool, review.admitted
     rule = tool.approval_rule
     if admitted and not review.write and admitted.expires_at is None:
+        review.standing_by = admitted.standing_by  # A read is judged once, when it is proposed.
         return
     restored = any(run.state.restored for run in lineage(gate.journal))
     # A child's own writes ask for themselves, so handing it the task need not.
@@ -387,6 +388,8 @@ def guards_of(tool: Tool[..., Any]) -> tuple[str, ...]:
 
 
 def group_of(tool: Tool[..., Any]) -> str | None:
+    if tool.function is wait.function:
+        return TIMERS
     return (CHILDREN if tool.child else tool.name) if tool.independent else None
 
 

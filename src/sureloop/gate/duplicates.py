@@ -5,13 +5,16 @@ writes that look alike, a person is asked, and is told of the first.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sureloop import clock
 from sureloop.calls import Call
+from sureloop.errors import UnknownRun
 from sureloop.gate.gate import Gate
-from sureloop.journal.call import CallState
+from sureloop.journal.call import TIMERS, CallState
 from sureloop.journal.index import IndexedCall
+from sureloop.journal.journal import Journal
 from sureloop.journal.storage import index_old_runs
 from sureloop.stores import Query
 from sureloop.text import digest
@@ -58,6 +61,7 @@ async def in_family(gate: Gate, write: Write) -> Duplicate | None:
             else Query(prefix=root.run_id)
         )
         relatives = await _in_other_runs(gate, write, gate.journal.keys.family_write, old_runs)
+        relatives = [other for other in relatives if not await _was_left(gate, other.call)]
     for other in relatives:
         if other.call.outcome in (None, "unknown") and write.surely_equals(other):
             return Duplicate(other.call, repeats=True, blocks=True)
@@ -65,24 +69,47 @@ async def in_family(gate: Gate, write: Write) -> Duplicate | None:
         other
         for fingerprint in write.fingerprints
         for other in state.writes.get(fingerprint, ())
-        if other.position < call.position
-        and other.may_take_effect
-        and not other.expired(clock.now())
+        if _goes_before(other, call) and other.may_take_effect and not other.expired(clock.now())
     ]
     if own:
         latest = max(own, key=lambda other: other.position)
         indexed = IndexedCall.of(latest)
+        half_done = latest.blocks  # A child may have made only some of its changes.
         repeats = write.surely_equals(indexed) and _nothing_between(gate, latest, call)
-        return Duplicate(indexed.call, repeats)
+        return Duplicate(indexed.call, repeats and not half_done)
     return Duplicate(relatives[0].call) if relatives else None
 
 
+async def _was_left(gate: Gate, call: Call) -> bool:
+    """Whether another run stopped or failed before this call of it could start.
+
+    Such a call may never run. If its run is resumed after all, it is checked again first, and
+    so is each write of a child.
+    """
+    if call.outcome or call.waiting or (call.attempts and not call.child):
+        return False
+    with suppress(UnknownRun):
+        root = (await Journal(gate.journal.store, call.run_id).load()).root
+        return root.run_id != gate.journal.root.run_id and root.state.status in (
+            "stopped",
+            "failed",
+        )
+    return False
+
+
+def _goes_before(other: CallState, call: CallState) -> bool:
+    """An independent call can overtake. If it was approved as a duplicate, two are wanted."""
+    overtook = other.attempts and other.admitted and not other.admitted.duplicate_of
+    return other.position < call.position or bool(overtook)
+
+
 def _nothing_between(gate: Gate, first: CallState, second: CallState) -> bool:
-    """Whether no other write can come between two identical ones, as in lock, unlock, lock."""
+    """Whether no write or pause comes between two identical writes, as in lock, unlock, lock."""
     state = gate.state
     start = first.position if first.open else -1
     for other in state.turns[-1].calls:
-        if start < other.position < second.position and other.open and other.effect != "read":
+        matters = other.effect != "read" or other.group == TIMERS
+        if start < other.position < second.position and other.open and matters:
             return False
     if first.open:
         return not (state.last_write and state.last_write.position > first.position)

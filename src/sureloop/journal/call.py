@@ -62,6 +62,10 @@ MOVES: dict[str, tuple[set[Stage], Stage]] = {
     "confirm": ({"unknown_outcome", "disputed"}, "took_effect"),
 }
 
+# The group of an independent tool is its name. These two groups are no tool's name.
+CHILDREN = "child agents"  # Independent children, which run at the same time.
+TIMERS = "timer waits"  # Calls of `wait`, the one read that holds the reads after it.
+
 IN_DOUBT = "It was interrupted, and may or may not have taken effect."
 DISPUTED = (
     "This was reported as not done, but it then took effect. What the run did or said after that "
@@ -350,6 +354,13 @@ class CallState:
             group=self.group,
             files=self.files,
         )
+
+
+def are_independent(one: CallState | Call, other: CallState | Call) -> bool:
+    """Whether two calls of one reply need not wait for each other."""
+    if TIMERS in (one.group, other.group):
+        return False
+    return one.effect == other.effect == "read" or bool(one.group and one.group == other.group)
 
 
 def person(by: str) -> str:

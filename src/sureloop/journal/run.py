@@ -9,6 +9,7 @@ from sureloop.calls import Call
 from sureloop.errors import UsageError
 from sureloop.events import Event, Pending, Status
 from sureloop.files import Attachment
+from sureloop.journal.call import are_independent
 from sureloop.journal.report import next_step, report
 from sureloop.limits import Limits
 from sureloop.messages import Usage
@@ -83,9 +84,11 @@ class Run(Generic[OutputT]):
         return skipped
 
     def _reply_around(self, item: Pending) -> tuple[list[Call], Call, list[Call]]:
-        calls = next(run.calls for run in self.tree() if run.id == item.run_id)
-        at = next(n for n, call in enumerate(calls) if call.id == (item.call or item.id))
-        return list(calls[:at]), calls[at], list(calls[at + 1 :])
+        for run in self.tree() if isinstance(item, Pending) else ():
+            for at, call in enumerate(run.calls if run.id == item.run_id else ()):
+                if call.id == (item.call or item.id):
+                    return list(run.calls[:at]), call, list(run.calls[at + 1 :])
+        raise UsageError(f"That is no item of run {self.id}. Give one from run.pending.")
 
     def report(self) -> str:
         """An account of every step, and of what really was and was not done."""
@@ -102,5 +105,4 @@ class Run(Generic[OutputT]):
 def _comes_first(earlier: Call, later: Call) -> bool:
     """Whether both calls are open, and the later one depends on the earlier."""
     both_open = {earlier.outcome, later.outcome} <= {None, "unknown"}
-    both_read = earlier.effect == later.effect == "read"
-    return both_open and not both_read and not (earlier.group and earlier.group == later.group)
+    return both_open and not are_independent(earlier, later)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -11,13 +12,12 @@ from sureloop import clock
 from sureloop import events as ev
 from sureloop.calls import Call
 from sureloop.events import Pending, Status
-from sureloop.journal.call import IN_DOUBT, UNDER_WAY, CallState
+from sureloop.journal.call import CHILDREN, IN_DOUBT, TIMERS, UNDER_WAY, CallState, are_independent
 from sureloop.journal.run import Run
 from sureloop.limits import Limits
 from sureloop.messages import Reply, ToolCall, Usage
 from sureloop.text import dumps
 
-CHILDREN = "child agents"  # The group of independent children, which run at the same time.
 WITHDRAWN = "Not run, because the user added a message first."
 STILL_FINISHING = "Still finishing when the run was cancelled. It may or may not take effect."
 RESTORED = "The store was restored from a backup, so this may or may not have taken effect since."
@@ -62,7 +62,7 @@ class State:
         self.open_calls: dict[str, CallState] = {}  # In order, and always of the last turn.
         self.delegations: list[CallState] = []
         self.writes: dict[str, list[CallState]] = {}  # By fingerprint.
-        self.last_write: CallState | None = None  # The last that took effect.
+        self.last_write: CallState | None = None  # The last to take effect, while it is recent.
         self.items: dict[str, CallState] = {}  # By every id that has stood for a call.
         self.limits = _limits()
         self.instructions: str | None = None
@@ -125,6 +125,8 @@ class State:
             before = call.outcome
             self._note_facts(call, event)
             call.apply(event)
+            if self.unread and call.stage in ("handoff", "timer"):
+                call.end("skipped", WITHDRAWN, event)  # The message came while its tool ran.
             self._track(call, before)
             return [call]
         calls = self._apply_to_run(event)
@@ -273,6 +275,8 @@ class State:
                     turn.rendered = None
         if call.took_effect:
             self.last_write, self.changed_something = call, True
+        elif call.group == TIMERS or call.via == "answer":
+            self.last_write = None  # The time or the person's words may call for it again.
         self._count_repeat(call)
 
     def _count_repeat(self, call: CallState) -> None:
@@ -359,17 +363,11 @@ class State:
         first = next(calls, None)
         if first is None:
             return []
-        run_of_calls = [first]
-        for call in calls if first.effect == "read" or first.group else ():
-            if not (call.effect == "read" if first.effect == "read" else call.group == first.group):
-                break
-            run_of_calls.append(call)
+        together = [first, *takewhile(lambda call: are_independent(first, call), calls)]
         if first.effect == "read":
-            return [call for call in run_of_calls if call.runnable]
+            return [call for call in together if call.runnable]
         # Nobody need decide on a write that can only be skipped.
-        writes = [
-            c for c in run_of_calls if c.runnable or (c.stage == "approval" and self.blocked(c))
-        ]
+        writes = [c for c in together if c.runnable or (c.stage == "approval" and self.blocked(c))]
         return writes if first.group == CHILDREN else writes[:1]
 
     def blocked(self, write: CallState, group: str | None = None) -> bool:

@@ -94,9 +94,9 @@ async def as_earlier(journal: Journal) -> Earlier:
     else:
         exchanges = [await request_of(store, state)]
         pairs = list(zip(state.turns, [None, *state.turns], strict=False))[dropped:]
-        exchanges += [
-            await exchange_of(store, turn, before, labels=False) for turn, before in pairs
-        ]
+        stopped = state.status in ("stopped", "failed")
+        for turn, before in pairs:
+            exchanges.append(await exchange_of(store, turn, before, labels=False, stopped=stopped))
         ending = steers_as_messages(state.unread, state.turns[-1] if state.turns else None)
         if state.status != "done" or state.started.direct:
             reason = f": {state.reason}" if state.reason else ""

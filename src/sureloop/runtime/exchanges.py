@@ -98,12 +98,17 @@ async def request_of(store: Store, state: State) -> Exchange:
     return Exchange((UserMessage(started.text, await load_files(store, started.files)),))
 
 
-async def exchange_of(store: Store, turn: Turn, before: Turn | None, labels: bool) -> Exchange:
+async def exchange_of(
+    store: Store, turn: Turn, before: Turn | None, labels: bool, stopped: bool = False
+) -> Exchange:
     messages = steers_as_messages(turn.steers, before)
     if turn.calls or turn.reply.text.strip():
         messages.append(turn.reply)
     if turn.calls:
-        results = [_result(c, labels, await load_files(store, c.files)) for c in turn.calls]
+        results = [
+            _result(call, labels, await load_files(store, call.files), stopped)
+            for call in turn.calls
+        ]
         messages.append(Results(tuple(results)))
     correction = UserMessage(turn.correction) if turn.correction else None
     return Exchange((*messages, correction) if correction else tuple(messages), correction)
@@ -124,14 +129,17 @@ def label_of(call: CallState) -> str:
     return f"[{call.position + 1} {call.outcome}] "
 
 
-def _result(call: CallState, labelled: bool, files: tuple[File, ...]) -> Result:
-    if call.outcome is None:
-        state = (
-            "Accepted, and its result has not come"
-            if call.stage == "external"
-            else "Still waiting, and not done"
-        )
-        text = f"{state} yet. Do not make this call again."
+def _result(call: CallState, labelled: bool, files: tuple[File, ...], stopped: bool) -> Result:
+    if call.stage == "external":
+        text = "Accepted, and its result has not come yet. Do not make this call again."
+    elif call.outcome is None and stopped and not call.attempts:
+        text = "Not run, because the request was stopped first."
+    elif call.outcome is None and stopped:
+        text = "Not finished, because the request was stopped."
+    elif call.outcome is None and call.in_doubt:
+        text = "Started, and may or may not have taken effect. Do not make this call again."
+    elif call.outcome is None:
+        text = "Still waiting, and not done yet. Do not make this call again."
     elif call.outcome == "ok":
         value = "Done." if call.result is None and call.took_effect else as_text(call.result)
         woken = call.via == "answer" and call.suspended
