@@ -1,8 +1,13 @@
 """Interleavings of processes that once went wrong, each as a plain example."""
 
-import pytest
-from proof.shop import approved, balance, plan, shop
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
 
+import pytest
+from proof.shop import approved, balance, charge, plan, shop
+
+from sureloop import Approval
 from sureloop.testing import Clock, Scripted, call
 
 
@@ -43,3 +48,20 @@ async def test_a_childs_own_notification_is_made_up_by_the_parents_recovery(agen
         clock.advance(minutes=1)
         await agent.recover()
         assert (heard, await agent.due()) == ([run.pending[0].id] * 2, [])
+
+
+async def test_two_runs_that_propose_one_write_at_once_and_are_approved_at_once(store, ledger):
+    both = asyncio.Barrier(2)
+
+    async def in_step(ctx, args):
+        """Keeps each run from committing until the other has looked for duplicates too."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(both.wait(), 0.5)
+        return 1
+
+    agent = shop(store, ledger, tools=[replace(charge, approval=Approval(quorum=in_step))])
+    runs = await asyncio.gather(*(agent.call("charge", {"cents": 5}, user="ann") for _ in "12"))
+    runs = await asyncio.gather(*(agent.approve(r.id, r.pending[0].id, by="bob") for r in runs))
+    done, asked = sorted(runs, key=lambda run: run.status)
+    assert ledger.read() == ["charge 5"]
+    assert asked.pending[0].duplicate_run == done.id

@@ -138,12 +138,19 @@ async def _in_other_runs(
     await index_old_runs(store, old_runs)
     found = await store.calls_with([key_of(each) for each in write.fingerprints], CANDIDATES)
     others = [IndexedCall.decode(data) for rows in found.values() for data in rows]
-    # Of two calls that have both passed the checks and not started, the first to start goes ahead.
-    second_pass = write.call.stage == "ready"
+    # Two calls that were checked at the same moment may have missed each other. When they are
+    # checked again, the older one goes ahead, and the newer one counts as its duplicate.
+    second_pass, this = write.call.stage == "ready", (write.call.at, write.call.id)
+
+    def comes_second(other: IndexedCall) -> bool:
+        call = other.call
+        newer = other.duplicate_of or (call.at, call.id) > this
+        return bool(second_pass and newer and call.outcome is None and not call.attempts)
+
     return [
         other
         for other in sorted(others, key=lambda other: -other.call.at)
         if other.call.run_id != gate.journal.run_id
         and not (other.expires_at and other.expires_at <= now and not other.call.attempts)
-        and not (second_pass and other.call.outcome is None and not other.call.attempts)
+        and not comes_second(other)
     ]
