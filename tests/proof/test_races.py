@@ -8,6 +8,9 @@ import pytest
 from proof.shop import approved, balance, charge, plan, shop
 
 from sureloop import Approval
+from sureloop.events import Replied, Steered
+from sureloop.lowlevel import Journal
+from sureloop.models import Reply
 from sureloop.testing import Clock, Scripted, call
 
 
@@ -65,3 +68,21 @@ async def test_two_runs_that_propose_one_write_at_once_and_are_approved_at_once(
     done, asked = sorted(runs, key=lambda run: run.status)
     assert ledger.read() == ["charge 5"]
     assert asked.pending[0].duplicate_run == done.id
+
+
+async def test_an_event_that_is_staged_during_another_tasks_commit_is_stored(agent, monkeypatch):
+    """A child's driver stages a reply while the task of a sibling passes a steer on to it."""
+    run = await agent.run("[]", drive=False)
+    journal, append = await Journal(agent.store, run.id).load(), agent.store.append
+
+    async def slow_append(*args, **options):
+        await asyncio.sleep(0.01)
+        return await append(*args, **options)
+
+    monkeypatch.setattr(agent.store, "append", slow_append)
+    steering = asyncio.create_task(journal.append(Steered(text="No.", by="ann")))
+    await asyncio.sleep(0)
+    await journal.stage(Replied(reply=Reply("Done."), seconds=0))
+    await steering
+    await journal.append()
+    assert [e.type for e in (await agent.get(run.id)).events] == ["Started", "Steered", "Replied"]

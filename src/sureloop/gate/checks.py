@@ -263,7 +263,7 @@ async def admit(gate: Gate, call: CallState) -> None:
             except OverLimit:  # It did. The call is still proposed, and the next pass refuses it.
                 return
         else:
-            gate.journal.stage(event)
+            await gate.journal.stage(event)
 
 
 async def verdict(gate: Gate, call: CallState) -> Admitted | Finished:

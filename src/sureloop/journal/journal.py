@@ -160,8 +160,12 @@ class Journal:
         if self.lost:
             raise RunBusy(f"This process lost its hold on run {self.run_id}, and has stopped.")
 
-    def stage(self, event: ev.Event) -> bool:
-        """Fold an event in now, if it may come next, and leave it to share the next commit."""
+    async def stage(self, event: ev.Event) -> None:
+        """Fold an event in, if it may come next, and leave it to share the next commit."""
+        async with self.lock:  # Another task's commit may be under way, and would not store it.
+            self._stage(event)
+
+    def _stage(self, event: ev.Event) -> bool:
         if not self.state.allows(event):
             return False
         fill_in = object.__setattr__  # The event is frozen, but nobody else has seen it yet.
@@ -200,7 +204,7 @@ class Journal:
                 earlier = list(self.staged)
                 try:
                     self.check_claim()
-                    added = [event for event in decide() if self.stage(event)]
+                    added = [event for event in decide() if self._stage(event)]
                     batch, changed = self.staged, list(self._changed_calls.values())
                     if not batch or await self._commit(files if added else (), sync):
                         break
@@ -216,7 +220,7 @@ class Journal:
                 if not await self._catch_up():
                     raise self._unknown()
                 for event in earlier:
-                    self.stage(event)
+                    self._stage(event)
         if batch:
             _log_outcomes(self.run_id, changed)
             await publish(self.observers, batch, self.state)
@@ -286,7 +290,7 @@ class Journal:
                 self._apply(event)
             self._count_as_committed()
         for event in keep_staged:
-            self.stage(event)
+            self._stage(event)
 
     # Errors.
 

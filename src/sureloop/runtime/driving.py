@@ -236,7 +236,7 @@ async def _run(driver: Driver, order: Order, created: bool) -> None:
         if not created:
             if not (failure or gate.left or gate.out_of_time):
                 await _check_code(driver, order)
-            journal.stage(Resumed(limits=order.limits))
+            await journal.stage(Resumed(limits=order.limits))
         if failure:
             await journal.append(failure)
         else:
@@ -369,5 +369,5 @@ async def _equip(driver: Driver) -> Halted | None:
     unrecorded = state.started.direct and state.tools is None
     if unrecorded and (record := found.records.get(state.turns[0].calls[0].tool)):
         # Record the tool as its server offers it now, so that a later change to it is noticed.
-        driver.journal.stage(Configured(tools=[record]))
+        await driver.journal.stage(Configured(tools=[record]))
     return None

@@ -36,7 +36,7 @@ _NOT_RUN = (
 async def ask_model(driver: Driver) -> None:
     try:
         if change := await configuration_now(driver):
-            driver.journal.stage(change)
+            await driver.journal.stage(change)
         await driver.journal.append()  # Whatever is staged is safe before the long wait begins.
         await _take_step(driver)
     except ModelError as error:
@@ -88,7 +88,7 @@ async def _take_step(driver: Driver) -> None:
     if relay and not relay.written:  # From a model that does not stream.
         relay.write(reply.text)
     seconds = round(time.monotonic() - began, 4)
-    driver.journal.stage(Replied(reply=reply, seconds=seconds, steers=steers or None))
+    await driver.journal.stage(Replied(reply=reply, seconds=seconds, steers=steers or None))
     if reply.refusal:
         await driver.fail("refusal", f"The model refused. {shorten(reply.text, 500)}".strip())
 
