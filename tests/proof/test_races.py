@@ -7,10 +7,11 @@ from dataclasses import replace
 import pytest
 from proof.shop import approved, balance, charge, plan, shop
 
-from sureloop import Approval
+from sureloop import Approval, Limits
+from sureloop.errors import ModelError
 from sureloop.events import Replied, Steered
 from sureloop.lowlevel import Journal
-from sureloop.models import Reply
+from sureloop.models import Planner, Reply, UserMessage
 from sureloop.testing import Clock, Scripted, call
 
 
@@ -86,3 +87,26 @@ async def test_an_event_that_is_staged_during_another_tasks_commit_is_stored(age
     await steering
     await journal.append()
     assert [e.type for e in (await agent.get(run.id)).events] == ["Started", "Steered", "Replied"]
+
+
+@pytest.mark.parametrize("context_tokens", [None, 3000], ids=["cut", "summarized"])
+async def test_the_users_correction_stays_for_as_long_as_the_request(agent, context_tokens):
+    sent = []
+
+    def decide(request):
+        texts = [m.text for m in request.messages if isinstance(m, UserMessage)]
+        if "Write a summary" in texts[-1]:
+            return "Some pages were read."
+        if not context_tokens and len(request.messages) > 8:
+            raise ModelError("Too long.", "context_overflow")
+        sent.append(texts)
+        n = len(request.calls)
+        return Reply("word " * 400, (call("balance", page=n),)) if n < 7 else "Done."
+
+    limits = Limits(invalid_replies=99)
+    agent = agent.using(model=Planner(decide), context_tokens=context_tokens, limits=limits)
+    run = await agent.run("Pay 900.", drive=False)
+    run = await agent.steer(run.id, "No, 800.", by="ann")
+    assert run.status == "done"
+    assert any(e.type == "Summarized" or getattr(e, "dropped", 0) > 1 for e in run.events)
+    assert {tuple(texts[-2:]) for texts in sent} == {("Pay 900.", "No, 800.")}

@@ -9,7 +9,14 @@ from sureloop.events import Imported, Shortened, Started, Summarized
 from sureloop.journal.journal import Journal
 from sureloop.journal.report import describe_write
 from sureloop.journal.state import State
-from sureloop.runtime.exchanges import Exchange, exchange_of, pause, request_of, steers_as_messages
+from sureloop.runtime.exchanges import (
+    Exchange,
+    exchange_of,
+    pause,
+    request_of,
+    steers_as_messages,
+    with_steers,
+)
 from sureloop.runtime.imports import imported_exchanges
 from sureloop.stores import Position, Query, Store
 
@@ -92,7 +99,7 @@ async def as_earlier(journal: Journal) -> Earlier:
     if len(state.events) > 1 and isinstance(imported := state.events[1], Imported):
         exchanges = await imported_exchanges(store, imported)
     else:
-        exchanges = [await request_of(store, state)]
+        exchanges = [with_steers(await request_of(store, state), state.turns[:dropped])]
         pairs = list(zip(state.turns, [None, *state.turns], strict=False))[dropped:]
         stopped = state.status in ("stopped", "failed")
         for turn, before in pairs:

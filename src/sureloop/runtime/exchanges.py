@@ -98,6 +98,12 @@ async def request_of(store: Store, state: State) -> Exchange:
     return Exchange((UserMessage(started.text, await load_files(store, started.files)),))
 
 
+def with_steers(request: Exchange, dropped: list[Turn]) -> Exchange:
+    """What the user added stays for as long as the request, which it may have corrected."""
+    steers = [UserMessage(steer.text) for turn in dropped for steer in turn.steers]
+    return Exchange((*request.messages, *steers)) if steers else request
+
+
 async def exchange_of(
     store: Store, turn: Turn, before: Turn | None, labels: bool, stopped: bool = False
 ) -> Exchange:

@@ -10,7 +10,13 @@ from sureloop.events import Shortened, Summarized
 from sureloop.journal.journal import Journal
 from sureloop.messages import Message, UserMessage
 from sureloop.runtime.conversations import Earlier, earlier_runs
-from sureloop.runtime.exchanges import Exchange, exchange_of, request_of, steers_as_messages
+from sureloop.runtime.exchanges import (
+    Exchange,
+    exchange_of,
+    request_of,
+    steers_as_messages,
+    with_steers,
+)
 
 _SMALLEST_CAP = 200
 
@@ -51,7 +57,8 @@ class History:
             self._opening += [each for run in await self.earlier() for each in run.exchanges]
             if "request" not in state.derived:
                 state.derived["request"] = await request_of(store, state)
-            self._opening.append(state.derived["request"])
+            dropped = state.turns[: self.turns_dropped]
+            self._opening.append(with_steers(state.derived["request"], dropped))
         turns, first = state.turns, self.turns_dropped
         own = [turn.rendered for turn in turns[first:]]
         while None in own:
@@ -78,12 +85,18 @@ class History:
 
     def _cut(self, exchanges: list[Exchange], cut: Shortened) -> list[Exchange]:
         last = len(exchanges) - 1
-        always = (len(self._opening) - 1, last)
+        request = len(self._opening) - 1
+        always = (request, last)
+        dropped = self.state.turns[self.turns_dropped :][
+            : max(min(cut.dropped, last) - request - 1, 0)
+        ]
         kept: list[Exchange] = []
         for at, exchange in enumerate(exchanges):
             # Providers want a user's message first.
             fits = kept or (exchange.messages and isinstance(exchange.messages[0], UserMessage))
             if at in always or (at >= cut.dropped and fits):
+                if at == request:
+                    exchange = with_steers(exchange, dropped)
                 if at < min(cut.blanked, last):
                     exchange = exchange.blanked
                 kept.append(exchange.capped(cut.cap) if cut.cap else exchange)
