@@ -1,5 +1,8 @@
-"""Runs with approvals and writes on three workers, which are killed and frozen meanwhile, while
-PostgreSQL crashes and restarts. It exits with 1 if a guarantee was broken.
+"""Runs on three workers, which are killed and frozen meanwhile, while PostgreSQL crashes and
+restarts. It exits with 1 if a guarantee was broken.
+
+Each run has a read, a write that a person decides on, and a write without approval. Every other
+run also makes a deferred write, whose callback comes twice, and then sleeps on a timer.
 
     scripts/with-services .venv/bin/python benchmarks/fleet.py [--calm]
 """
@@ -17,13 +20,15 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from sureloop import Agent, Context, tool
+from sureloop import Agent, Context, Deferred, tool, wait
 from sureloop.models import Planner, call
 from sureloop.stores import Query
 from sureloop.temporal import Fleet
 
 WORKERS = 3
 IN_PLAY = 150  # More would only queue, where no fault can reach them.
+SLEEP_SECONDS = 2
+MOVES_ON = ("approval", "external", "timer")  # The waits that this program or a worker will end.
 
 
 async def effect(*words):
@@ -53,13 +58,26 @@ async def email(order: str, ctx: Context) -> str:
     return await effect(ctx.run_id, "email")
 
 
+@tool(effect="write", approval=False)
+async def collect(order: str, ctx: Context) -> str:
+    """Have the order collected. The carrier calls back, perhaps before this has returned."""
+    await effect(ctx.run_id, "collect", ctx.key)
+    raise Deferred
+
+
 async def decide(request):
     await asyncio.sleep(0.5)
-    plan = ["find_order", "refund", "email"][len(request.messages) // 2 :]
-    return call(plan[0], order=request.messages[0].text) if plan else "Dealt with."
+    plan = [call(name, order=request.text) for name in ("find_order", "refund", "email")]
+    if int(request.text[-1]) % 2:
+        plan[2:2] = call("collect", order=request.text), call("wait", seconds=SLEEP_SECONDS)
+    return [*plan, "Dealt with."][len(request.calls)]
 
 
-agent = Agent("shop", model=Planner(decide), tools=[find_order, refund, email])
+agent = Agent("shop", model=Planner(decide), tools=[find_order, refund, email, collect, wait])
+
+
+def read_ledger():
+    return [line.split() for line in Path(os.environ["LEDGER"]).read_text().splitlines()]
 
 
 class Trial:
@@ -72,6 +90,7 @@ class Trial:
         self.workers, self.faults = [], Counter()
         self.cpu = None
         self.decisions = {}  # Those that the store acknowledged, by run.
+        self.callbacks = Counter()  # The same, counted by run.
 
     async def start_worker(self):
         command = ["worker", f"{__file__}:agent", "--queue", self.fleet.queue]
@@ -97,16 +116,26 @@ class Trial:
             await verb(item.run_id, item.id, by="ann", drive=False)
             self.decisions[item.run_id] = "approved" if verb == agent.approve else "rejected"
 
+        async def call_back(run_id, _, key):
+            await agent.complete(key, "Collected.", drive=False)
+            self.callbacks[run_id] += 1
+
+        def callbacks_due():
+            return [line for line in read_ledger() if line[2:] and self.callbacks[line[0]] < 2]
+
         async def all_rest():
+            if callbacks_due():
+                return False
             last = await agent.store.find(Query(limit=1, offset=self.options.runs - 1))
             if not last or await agent.store.find(Query(status="running", limit=1)):
                 return False
             runs = await agent.store.find(Query())  # One snapshot, since runs move on.
-            return not any(r.status == "running" or r.reason == "approval" for r in runs)
+            return not any(r.status == "running" or r.reason in MOVES_ON for r in runs)
 
         while not await all_rest():
             waiting = await agent.store.find(Query(pending=True))
             await asyncio.gather(*(one(r.pending[0]) for r in waiting if r.reason == "approval"))
+            await asyncio.gather(*(call_back(*line) for line in callbacks_due()))
             await asyncio.sleep(0.2)
 
     async def do_harm(self):
@@ -169,7 +198,7 @@ def thaw(worker):
         worker.send_signal(signal.SIGCONT)
 
 
-def audit(runs, decisions, effects):
+def audit(runs, decisions, callbacks, effects):
     """Count what must never happen, from the journal and the outside world."""
     wrong = Counter({"duplicate effects": sum(effects.values()) - len(effects)})
     for run in runs:
@@ -180,7 +209,10 @@ def audit(runs, decisions, effects):
         wrong["runs left unfinished"] += run.status != "done" and run.reason != "unknown_outcome"
         wrong["lost decisions"] += recorded != [decision] or refund.outcome not in acted
         wrong["unapproved effects"] += decision != "approved" and (run.id, "refund") in effects
-        for name in ("refund", "email"):
+        wrong["lost callbacks"] += run.id in callbacks and calls["collect"].outcome != "ok"
+        wrong["lost wake-ups"] += run.reason in ("external", "timer")
+        wrong["timers that woke early"] += any(late < 0 for late in timer_lateness([run]))
+        for name in ("refund", "email", "collect"):
             outcome = calls[name].outcome if name in calls else None
             disagrees = (outcome == "ok") != ((run.id, name) in effects)
             wrong["effects that the journal has wrong"] += outcome != "unknown" and disagrees
@@ -197,22 +229,48 @@ def wake_seconds(runs):
     ]
 
 
+def timer_lateness(runs):
+    for run in runs:
+        timers = {
+            e.call: e.until for e in run.events if e.type == "Suspended" and e.kind == "timer"
+        }
+        yield from (
+            e.at - timers[e.call] for e in run.events if e.type == "Finished" and e.call in timers
+        )
+
+
+def was_taken_over(run):
+    """Whether a worker resumed it straight after a worker's event that left it running."""
+    in_the_middle = ("Resumed", "Configured", "Attempted", "Finished")
+    return any(
+        after.type == "Resumed" and event.type in in_the_middle and event.elapsed is not None
+        for event, after in zip(run.events, run.events[1:], strict=False)
+    )
+
+
+def spread(seconds):
+    cuts = statistics.quantiles(seconds, n=100, method="inclusive")
+    return f"median {cuts[49]:.2f} s, 99th percentile {cuts[98]:.2f} s"
+
+
 async def main(options):
     trial = Trial(options)
     seconds = await trial.run()
     runs = await agent.runs()
-    lines = Path(os.environ["LEDGER"]).read_text().splitlines()
-    wrong = audit(runs, trial.decisions, Counter(tuple(line.split()) for line in lines))
+    lines = read_ledger()
+    wrong = audit(
+        runs, trial.decisions, trial.callbacks, Counter(tuple(line[:2]) for line in lines)
+    )
     wrong["runs lost"] = options.runs - len(runs)
     wrong["workers that died unasked"] = trial.faults.pop("died unasked")
-    wakes = statistics.quantiles(wake_seconds(runs), n=100, method="inclusive")
-    resumes = [sum(event.type == "Resumed" for event in run.events) for run in runs]
     print(f"{len(runs)} runs in {seconds:.1f} s, {len(runs) / seconds:.1f} a second")
     print("faults:", dict(trial.faults))
     print("runs:", dict(Counter(run.reason or run.status for run in runs)))
-    print(f"runs taken over: {sum(count > 2 for count in resumes)}")
+    print(f"runs taken over: {sum(map(was_taken_over, runs))}")
     print(f"decisions: {len(trial.decisions)}, effects: {len(lines)}")
-    print(f"from decision to worker: median {wakes[49]:.2f} s, 99th percentile {wakes[98]:.2f} s")
+    print(f"callbacks: {trial.callbacks.total()}")
+    print(f"from decision to worker: {spread(wake_seconds(runs))}")
+    print(f"from a timer's time to its waking: {spread(timer_lateness(runs))}")
     if options.calm:
         print(f"workers' CPU: {1000 * trial.cpu / len(runs):.1f} ms a run")
     for what, count in wrong.items():
