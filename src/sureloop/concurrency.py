@@ -145,7 +145,7 @@ def in_thread(function: Callable[..., T], *args: Any) -> "Future[T]":
     def job() -> None:
         try:
             future.set_result(context.run(hosts.call_here, function, *args))
-        except StopIteration as error:  # An asyncio future refuses to carry one.
+        except StopIteration as error:  # A coroutine cannot raise one.
             future.set_exception(RuntimeError().with_traceback(error.__traceback__))
         except BaseException as error:
             future.set_exception(error)
@@ -209,11 +209,14 @@ async def invoke(
         if late and not thread.exception() and not inspect.isawaitable(thread.result()):
             late(thread.result())
 
+    ended = asyncio.get_running_loop().create_future()
+    thread.add_done_callback(lambda _: resolve_all([(ended, None)]))
     try:
-        value = await asyncio.wrap_future(thread)
+        await ended
     except asyncio.CancelledError:
         thread.add_done_callback(hand_on)
         raise
+    value = thread.result()
     return await value if inspect.isawaitable(value) else value
 
 

@@ -110,7 +110,7 @@ class Thread:
     async def come_back(self, *, go_on: bool = False) -> Place | None:
         """Follow the latest run again. With `go_on`, resume it whatever has halted it."""
         journal = await self.latest()
-        return journal and self._rejoin(journal.state, go_on)
+        return self._rejoin(journal.state, go_on) if journal else None
 
     def _rejoin(self, state: State, go_on: bool) -> Place:
         driver, halted = self._driver(state.started.run_id), None if state.ended else state.halted
