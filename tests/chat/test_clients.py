@@ -327,3 +327,10 @@ def test_a_run_that_a_worker_drives_is_followed(open_page, mount, agent):
     page.do("decide", True)
     eventually(agent.recover_sync)
     assert page("view").lines == REFUNDED
+
+
+def test_the_ai_sdk_may_send_only_its_last_message(node, url):
+    page = Page(node, "vercel", f"{url}/api/chat/shop/PROTOCOL", {"cookie": "who=sam"}, "t", True)
+    page("say", "Hi")
+    page("say", REFUND)
+    assert page("decide", True).lines[2:] == page("retry").lines[2:] == REFUNDED

@@ -82,8 +82,12 @@ class AgUi {
   }
 }
 
+const prepareSendMessagesRequest = ({ id, trigger, messages }) => ({
+  body: { id, trigger, messages: messages.slice(-1) },
+});
+
 class Vercel {
-  constructor(url, headers, id) {
+  constructor(url, headers, id, lastOnly) {
     const [api, query] = url.replace("PROTOCOL", "vercel").split("?");
     Object.assign(this, { api, headers, id });
     const state = {
@@ -98,7 +102,11 @@ class Vercel {
     this.chat = new (class extends AbstractChat {})({
       id,
       state,
-      transport: new DefaultChatTransport({ api: query ? `${api}?${query}` : api, headers }),
+      transport: new DefaultChatTransport({
+        api: query ? `${api}?${query}` : api,
+        headers,
+        ...(lastOnly && { prepareSendMessagesRequest }),
+      }),
       sendAutomaticallyWhen: lastAssistantMessageIsCompleteWithApprovalResponses,
     });
   }
