@@ -1,7 +1,7 @@
 """Interleavings of processes that once went wrong, each as a plain example."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 import pytest
@@ -110,3 +110,22 @@ async def test_the_users_correction_stays_for_as_long_as_the_request(agent, cont
     assert run.status == "done"
     assert any(e.type == "Summarized" or getattr(e, "dropped", 0) > 1 for e in run.events)
     assert {tuple(texts[-2:]) for texts in sent} == {("Pay 900.", "No, 800.")}
+
+
+async def test_closing_a_childs_stream_stops_its_parent_too(agent, ledger):
+    run = await agent.run(plan(call("clerk", request=plan(call("charge", cents=5)))))
+    run = await agent.approve(run.id, run.pending[0].id, by="ann", drive=False)
+    asked = asyncio.Event()
+
+    async def think_for_ever(request):
+        asked.set()
+        await asyncio.Event().wait()
+
+    clerk = agent.tools[-1].child.using(store=agent.store, deps=ledger)
+    stream = clerk.using(model=Planner(think_for_ever)).stream(run_id=run.children[0].id)
+    async with aclosing(stream):
+        await anext(stream)
+        await asked.wait()
+    assert await agent.recover() == []
+    assert (await agent.get(run.id)).reason == "interrupted"
+    assert (await agent.resume(run.id)).status == "done"

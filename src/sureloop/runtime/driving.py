@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sureloop import clock
@@ -245,7 +245,10 @@ async def _run(driver: Driver, order: Order, created: bool) -> None:
         await loop(driver)
         stopped = gate.leaving and gate.left and gate.leaving.result()
         interrupted = Halted(status="stopped", reason="interrupted")
-        await journal.append(interrupted, when=lambda: stopped and _would_go_on_unasked(state))
+        if await journal.append(interrupted, when=lambda: stopped and _would_go_on_unasked(state)):
+            # A child that was driven by itself would be driven on by the recovery of its parent.
+            for above in [] if driver.parent else list(family.lineage(journal))[1:]:
+                await above.append(replace(interrupted, elapsed=None))
     except Exception:
         with suppress(Exception):  # What is staged may hold a reply that was paid for.
             await journal.append()
