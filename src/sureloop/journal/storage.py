@@ -16,6 +16,7 @@ from sureloop.journal.journal import Journal
 from sureloop.stores import CallQuery, CallRow, Query, Reservation, Store, Summary, open_store
 
 PAGE = 200
+DELETED_AT_ONCE = 5000  # Each deletion searches the whole of a SQLite file for leftovers.
 
 
 async def pages(store: Store, query: Query) -> AsyncIterator[list[Summary]]:
@@ -96,7 +97,7 @@ async def prune(store: Store, query: Query, dry_run: bool) -> int:
             ):
                 count += 1
                 ids += () if dry_run else tree
-            if len(ids) >= PAGE:
+            if len(ids) >= DELETED_AT_ONCE:
                 await delete_runs(store, ids)
                 ids = []
     if ids:

@@ -60,47 +60,57 @@ def lock_name(file: FileIO, path: str) -> bool:
 
 
 class FileLocks:
-    """Claims across processes, or within this one if there is no `database`."""
+    """Claims across processes, or within this one if there is no `database`.
 
-    _file: FileIO | None = None
+    A claim is a lock in the file DATABASE-locks. That is where format 1 kept it, so a process that
+    upgrades a store cannot take a run from an older one that is still in the middle of a write.
+    Where the system allows, the database is locked too, since the other file may be removed.
+    """
+
+    _files: tuple[tuple[FileIO, int], ...] = ()  # Each with the start of its range of bytes.
 
     def __init__(self, database: str | None) -> None:
         self._held: set[int] = set()  # A holder's own locks never conflict, so it keeps count.
         self._mutex = threading.Lock()
-        if database and _OWN_LOCKS:
-            self._file = FileIO(database, "r+")
-        elif database:  # SQLite's own unlocking would free ordinary locks on the database.
-            self._file = FileIO(os.open(database + "-locks", os.O_RDWR | os.O_CREAT, 0o600), "r+")
+        if database:
+            descriptor = os.open(database + "-locks", os.O_RDWR | os.O_CREAT, 0o600)
+            self._files = ((FileIO(descriptor, "r+"), 0),)
+        if database and _OWN_LOCKS:  # SQLite's own unlocking would free ordinary locks there.
+            self._files += ((FileIO(database, "r+"), _CLAIMS),)
 
     def claim(self, key: str) -> "FileClaim":
-        offset = _CLAIMS + _offset(key)
+        offset = _offset(key)
         with self._mutex:
-            if offset in self._held or not self._lock(fcntl.F_WRLCK, offset):
+            if offset in self._held or not self._take(offset):
                 raise RunBusy(f"A live process is driving {key}. Try again when it has finished.")
             self._held.add(offset)
         return FileClaim(self, offset)
 
     def release(self, offset: int) -> None:
         with self._mutex:
-            self._lock(fcntl.F_UNLCK, offset)
+            self._lock_all(fcntl.F_UNLCK, offset)
             self._held.discard(offset)
 
     def close(self) -> None:
-        if file := self._file:
-            self._file = None
+        files, self._files = self._files, ()
+        for file, _ in files:
             file.close()
 
     __del__ = close
 
-    def _lock(self, kind: int, offset: int) -> bool:
+    def _take(self, offset: int) -> bool:
         try:
-            if self._file:
-                _lock(self._file, kind, offset)
+            self._lock_all(fcntl.F_WRLCK, offset)
         except OSError as error:
+            self._lock_all(fcntl.F_UNLCK, offset)
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 return False
             raise
         return True
+
+    def _lock_all(self, kind: int, offset: int) -> None:
+        for file, start in self._files:
+            _lock(file, kind, start + offset)
 
 
 @dataclass(frozen=True, slots=True)
