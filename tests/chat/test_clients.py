@@ -334,3 +334,27 @@ def test_the_ai_sdk_may_send_only_its_last_message(node, url):
     page("say", "Hi")
     page("say", REFUND)
     assert page("decide", True).lines[2:] == page("retry").lines[2:] == REFUNDED
+
+
+def test_the_chat_goes_on_after_somebody_else_has_decided(page, agent):
+    run = agent.get_sync(page("say", REFUND).run["runId"])
+    agent.approve_sync(run.id, run.pending[0].id, by="boss")
+    view = page("say", "Thanks")
+    assert view.lines[-2:] == ["user: Thanks", "assistant: That makes 5 messages."]
+    assert (view.error, view.asks, len(agent.deps.refunds)) == (None, [], 1)
+
+
+def test_a_message_with_files_starts_a_run_of_its_own(page, agent):
+    page("say", REFUND)
+    view = page("say", "See this.", [["a.txt", "text/plain", "YQ=="]])
+    run, _ = agent.runs_sync()
+    assert view.lines[-2:] == ["user: See this.", f"assistant: {run.output}"]
+    assert len(run.files) == 1 and agent.deps.refunds == []
+
+
+def test_a_message_after_stop_leaves_the_stopped_run_alone(typing, agent):
+    typing("stop")
+    [stopped] = eventually(lambda: agent.runs_sync(status="stopped"))
+    agent.deps.gate.set()
+    assert typing("say", "Hi").lines[-4:] == TYPED
+    assert agent.get_sync(stopped.id).status == "stopped" and agent.deps.refunds == ["slow"]

@@ -16,7 +16,7 @@ from sureloop.console.chat import transcript
 from sureloop.console.chat.driver import ChatDriver
 from sureloop.console.chat.transcript import Question, QuestionId, Step, Words
 from sureloop.console.service import Service, run_id_for
-from sureloop.errors import DecisionError, UsageError
+from sureloop.errors import DecisionError
 from sureloop.events import Decided, Decision, Steered
 from sureloop.lowlevel import Journal, Query, State, invoke
 from sureloop.text import digest
@@ -49,7 +49,7 @@ class Place:
     driver: ChatDriver
     since: int  # The position of the last event that the browser has seen.
     words: Words  # The message that is being answered.
-    replay: bool = False  # Nothing new was recorded, and the browser's copy may be out of date.
+    replay: bool = False  # The browser's copy of the thread may be out of date.
 
 
 class Thread:
@@ -185,10 +185,10 @@ class Thread:
     async def decide(self, choices: Sequence[Choice], then: Message | None = None) -> Place:
         """Record decisions on one run, and perhaps words that came with them."""
         journal = await self.journal(choices[0].question.run_id)
-        if then and await self._recorded(then, journal):
+        ended = journal.state.ended is not None
+        if then and await self._recorded(then, journal, retry=ended):
             then = None
-        if then and (then.files or not then.text.strip()):
-            raise UsageError("Only words can go with decisions. Send files in the next message.")
+        steers = then and not (ended or then.files)
         open_items = {item.id: item for item in journal.state.pending if not item.expired}
         driver = self._driver(journal.run_id)
         with driver.after():
@@ -203,8 +203,10 @@ class Thread:
                     await self._service.decide(
                         self.person, journal.run_id, ids, decision, value, seen
                     )
-            if then:
+            if then and steers:
                 await self._service.steer(self.person, journal.run_id, then.text)
+        if then and not steers:
+            return replace(await self.say(then), replay=True)
         since = max(choice.question.seq for choice in choices)
         return Place(driver, since, transcript.user_messages(journal.state)[-1])
 
