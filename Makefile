@@ -36,6 +36,6 @@ pins:  # Pin new dependencies in constraints.txt. ARGS=--upgrade moves the other
 
 .venv/.has-package .venv/.has-dev: pyproject.toml constraints.txt | .venv/pyvenv.cfg
 	@echo "Installing into .venv" >&2
-	@scripts/uv pip install --quiet --python .venv --constraint constraints.txt \
+	@scripts/uv pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt \
 		--editable '.[console]' $(if $(findstring dev,$@),--group dev)
 	@touch $@

@@ -16,13 +16,13 @@ from sureloop.models.anthropic import Anthropic
 from sureloop.models.base import Model, Request, is_priced, name_of
 from sureloop.models.chat import ChatCompletions
 from sureloop.models.fallback import Fallback
-from sureloop.models.hosted import Timeout
 from sureloop.models.ollama import Ollama
 from sureloop.models.planner import Planner
 from sureloop.models.prices import Price
 from sureloop.models.providers import from_environment
 from sureloop.models.responses import Responses
 from sureloop.models.strings import from_string
+from sureloop.models.timeout import Timeout
 
 __all__ = [
     "Anthropic",

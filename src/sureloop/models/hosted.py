@@ -6,7 +6,7 @@ import re
 import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -19,6 +19,7 @@ from sureloop.models.base import Request
 from sureloop.models.faults import ABOUT_FILES, ABOUT_SCHEMAS, Fault, explain, redacted
 from sureloop.models.providers import BAD_URL, choose, first_set
 from sureloop.models.repairs import repair
+from sureloop.models.timeout import Timeout
 from sureloop.models.wire import Body, ReplyReader, Watched, require_context_tokens
 from sureloop.models.writer import RequestWriter, Style, media_of
 from sureloop.text import shorten
@@ -36,28 +37,6 @@ _UNMETERED = (
     "the server reported no usage, so the limit on tokens or cost could never be reached. "
     "Have it report usage, or limit steps instead."
 )
-
-
-@dataclass(frozen=True, init=False)
-class Timeout:
-    """Seconds for one attempt: to connect, for the next bytes to arrive, and in all.
-
-    A reply that is not streamed is silent until it is complete, so `read` follows a `total` that
-    is given alone, and `total` is never less than a `read` that is given alone.
-    """
-
-    connect: float
-    read: float
-    total: float
-
-    def __init__(
-        self, connect: float = 10, read: float | None = None, total: float | None = None
-    ) -> None:
-        given = [connect, *(seconds for seconds in (read, total) if seconds is not None)]
-        if not all(isinstance(seconds, int | float) and 0 < seconds < 1e9 for seconds in given):
-            raise UsageError("A model's timeout is a number of seconds above 0, or a Timeout.")
-        read = read or total or 300
-        vars(self).update(connect=connect, read=read, total=total or max(read, 600))
 
 
 class Hosted(RequestWriter):

@@ -13,8 +13,8 @@ from sureloop.messages import Reply, Results
 from sureloop.models.base import Request
 from sureloop.models.chat import ChatCompletions, ChatReader
 from sureloop.models.faults import Fault, from_error, unreadable
-from sureloop.models.hosted import Timeout
 from sureloop.models.schemas import as_sent
+from sureloop.models.timeout import Timeout
 from sureloop.models.wire import EMPTY, ReplyReader, count, items
 from sureloop.models.writer import as_base64, media_of
 from sureloop.text import dumps, loads

@@ -10,7 +10,7 @@ import json
 import os
 import resource
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -20,11 +20,9 @@ from yarl import URL
 from sureloop.concurrency import PerLoop
 from sureloop.models.faults import Fault, from_response
 from sureloop.models.providers import is_loopback
+from sureloop.models.timeout import Timeout
 from sureloop.models.wire import Body, ReplyReader
 from sureloop.text import dumps, loads
-
-if TYPE_CHECKING:
-    from sureloop.models.hosted import Timeout
 
 MAX_STREAM_BYTES = 64 * 2**20  # Most of a stream is framing, a few hundred bytes for each token.
 MAX_JSON_BYTES = 8 * 2**20  # Of a reply that is not streamed, or of one event of a stream.
@@ -66,7 +64,7 @@ class _Joined(aiohttp.Payload):
 class Endpoint:
     """An address, with all that can be worked out before the first request."""
 
-    def __init__(self, base_url: str, path: Callable[[str], str], timeout: "Timeout") -> None:
+    def __init__(self, base_url: str, path: Callable[[str], str], timeout: Timeout) -> None:
         base = URL(base_url)
         if base.scheme not in ("http", "https") or not base.host or base.user or base.password:
             raise ValueError
