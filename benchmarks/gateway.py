@@ -1,0 +1,47 @@
+"""What `sureloop gateway` adds to a read, with the official client and mcp-server-git.
+
+One client calls the server directly and another calls it through the gateway. They take turns, so
+that a busy machine slows both alike.
+"""
+
+import asyncio
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from mcp import Client, StdioServerParameters
+
+WARM_UP, READS = 50, 1000
+
+
+async def measure(folder):
+    subprocess.run(["git", "init", "--quiet", folder], check=True)
+    server = {"command": sys.executable, "args": ["-m", "mcp_server_git", "-r", folder]}
+    file = Path(folder, "mcp.json")
+    file.write_text(json.dumps({"mcpServers": {"git": {**server, "reads": ["git_status"]}}}))
+    gateway = {"command": sys.executable, "args": ["-m", "sureloop", "gateway", str(file)]}
+    times = {"git_status": [], "git__git_status": []}
+    async with (
+        Client(StdioServerParameters(**server)) as direct,
+        Client(StdioServerParameters(**gateway)) as guarded,
+    ):
+        for _ in range(WARM_UP + READS):
+            for client, name in zip((direct, guarded), times, strict=True):
+                began = time.perf_counter()
+                result = await client.call_tool(name, {"repo_path": folder})
+                times[name].append((time.perf_counter() - began) * 1e3)
+                assert "mcp.json" in result.content[0].text
+    return [statistics.median(each[WARM_UP:]) for each in times.values()]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        direct, guarded = asyncio.run(measure(folder))
+    print(
+        f"Median of {READS:,} reads: {direct:.2f} ms direct, {guarded:.2f} ms through the gateway, "
+        f"which adds {guarded - direct:.2f} ms."
+    )
