@@ -23,7 +23,7 @@ class Host:
     def __init__(self, agent, folder, *script, sync=False, ids="repeat", **options):
         self.agent, self.folder, self.script = agent, Path(folder), script
         self.sync, self.ids, self.options = sync, ids, options
-        self.before_answer = lambda: None
+        self.before_answer, self.paused = lambda: None, {}
 
     def reply(self, results):
         """The calls that come next, as (id, tool, args), or else the answer."""

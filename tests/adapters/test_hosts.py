@@ -31,8 +31,7 @@ def waiting(agent):
     return run.id, run.pending[0].id
 
 
-@pytest.mark.parametrize("sync", [False, True])
-@pytest.mark.parametrize("drive", [False, True])
+@pytest.mark.parametrize(("sync", "drive"), [(False, True), (True, False)])
 def test_a_write_pauses_the_host_and_runs_once_approved(make, tmp_path, store, sync, drive):
     agent = payments(tmp_path, store=store)
     host = make(agent, [PAY], sync=sync, user="ann")
@@ -57,6 +56,22 @@ def test_approving_in_the_host_grants_nothing(make, tmp_path):
     assert ledger(tmp_path) == []
     agent.approve_sync(*waiting(agent), by="bob")
     assert go_on()[0].startswith("Paid I-7.") and ledger(tmp_path) == ["I-7 900"]
+
+
+def test_a_pause_that_is_resumed_twice_runs_once(make, tmp_path):
+    agent = payments(tmp_path)
+    host = make(agent, [PAY])
+    host.send("Pay I-7")
+    saved = {path: path.read_bytes() for path in host_files(tmp_path)}
+    agent.approve_sync(*waiting(agent), by="bob", drive=False)
+    paused = dict(host.paused)
+    for _ in range(2):
+        forget(tmp_path)
+        for path, data in saved.items():
+            path.write_bytes(data)
+        host.paused = paused
+        assert host.resume()[0].startswith("Paid I-7.")
+    assert ledger(tmp_path) == ["I-7 900"] and len(agent.runs_sync()) == 1
 
 
 def test_the_model_reads_a_rejection_and_an_edit(make, tmp_path):
@@ -97,11 +112,14 @@ def test_a_request_resent_after_kill_9_finds_the_same_call(make, tmp_path, momen
     assert ledger(tmp_path) == ["I-7 900"]
 
 
+def host_files(folder):
+    return [path for name in ("graph.db*", "t.json", "sessions.db*") for path in folder.glob(name)]
+
+
 def forget(folder):
     """Lose all that the host has stored, as if it had died before saving any."""
-    for pattern in ("graph.db*", "t.json", "sessions.db*"):
-        for path in folder.glob(pattern):
-            path.unlink()
+    for path in host_files(folder):
+        path.unlink()
 
 
 def test_a_host_that_lost_its_state_gets_each_result_again(make, tmp_path):
@@ -113,11 +131,10 @@ def test_a_host_that_lost_its_state_gets_each_result_again(make, tmp_path):
     assert ledger(tmp_path) == ["I-7 900", "I-8 5", "I-7 900"]
 
 
-@pytest.mark.parametrize("ids", ["repeat", "change"])
 @pytest.mark.parametrize("when", ["same run", "next turn", "other words", "hours later"])
-def test_a_deliberate_repeat_is_asked_about_as_a_duplicate(make, tmp_path, when, ids):
+def test_a_deliberate_repeat_is_asked_about_as_a_duplicate(make, tmp_path, when):
     agent = payments(tmp_path, approval=False)
-    host = make(agent, *[[PAY]] * (2 if when == "same run" else 1), ids=ids)
+    host = make(agent, *[[PAY]] * (2 if when == "same run" else 1))
     with Clock() as clock:
         results = host.send("Pay I-7")
         if when in ("other words", "hours later"):

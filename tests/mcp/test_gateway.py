@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -43,8 +44,8 @@ class Gateway:
         async with Client(server, mode=mode) as client:
             yield client
 
-    def kill(self):
-        os.kill(int((self.folder / "pid").read_text()), 9)
+    def kill(self, number=signal.SIGKILL):
+        os.kill(int((self.folder / "pid").read_text()), number)
 
     async def waiting(self):
         async with asyncio.timeout(60):
@@ -232,6 +233,34 @@ async def test_a_server_that_dies_or_fails_is_an_error_for_the_client(gateway, a
         for doubt in (await call, await client.call_tool("s__send", failure)):
             assert re.search("Disk full.*may or may not", text(doubt))
     assert awkward.called().count("send") == 1
+
+
+async def test_large_messages_pass_and_sigterm_lets_a_write_finish(gateway, awkward, until):
+    large = {"result": {"content": [{"type": "text", "text": "é" * 1_000_000}]}}
+    async with gateway.client(wait=120) as client:
+        assert text(await client.call_tool("s__look", {"reply": large})) == "é" * 1_000_000
+        call = asyncio.create_task(client.call_tool("s__send", {"until": "go"}))
+        await gateway.approve([awkward.server()])
+        await asyncio.to_thread(until, lambda: "send" in awkward.called())
+        gateway.kill(signal.SIGTERM)
+        await asyncio.sleep(0.2)
+        (gateway.folder / "go").touch()
+        await asyncio.gather(call, return_exceptions=True)
+        await asyncio.to_thread(until, lambda: gateway.journal.calls_sync()[0].outcome)
+    assert (await gateway.journal.calls())[0].took_effect
+
+
+async def test_a_client_that_gave_up_on_a_write_gets_its_result_later(gateway, awkward, until):
+    async with gateway.client(wait=120) as client:
+        call = asyncio.create_task(client.call_tool("s__send", {"until": "go"}))
+        await gateway.approve([awkward.server()])
+        await asyncio.to_thread(until, awkward.called)
+        call.cancel()
+        await asyncio.wait([call])
+        await client.list_tools()  # The gateway has now read the cancellation.
+        (gateway.folder / "go").touch()
+        assert text(await client.call_tool("s__send", {"until": "go"})).startswith("send ran")
+    assert awkward.called() == ["send"]
 
 
 @pytest.mark.parametrize(

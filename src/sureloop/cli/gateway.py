@@ -1,6 +1,7 @@
 """`sureloop gateway`: approvals and the journal for the MCP servers of any client."""
 
 import os
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -57,4 +58,5 @@ def gateway(
     served = Gateway(
         agent, conversation=conversation, user=user, wait=wait, inbox=console, flags=flags
     )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A started write then finishes.
     run_sync(served.serve_stdio())

@@ -2,11 +2,9 @@
 
 import asyncio
 import base64
-import sys
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from mcp import types
@@ -18,7 +16,10 @@ from sureloop.adapters.host import Host, Position, Response
 from sureloop.errors import SureloopError, ToolError, Unavailable, log, safe_text
 from sureloop.lowlevel import Query, recover_runs
 from sureloop.mcp.serve import where_to_decide
+from sureloop.mcp.stdio import open_streams
 from sureloop.text import as_text, shorten
+
+T = TypeVar("T")
 
 SWEEP_SECONDS = 5
 
@@ -53,6 +54,7 @@ class Gateway:
         self._wait, self._inbox, self._flags = wait, inbox, flags
         self._hosts = [Host(agent.using(tools=[each]), user, conversation) for each in agent.tools]
         self._offers: dict[str, _Offer] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._untrusted = False  # Whether the journal is known to say so of the conversation.
 
     async def serve_stdio(self) -> None:
@@ -63,12 +65,31 @@ class Gateway:
         server = lowlevel.Server(
             "sureloop",
             instructions="\n\n".join(filter(None, instructions)) or None,
-            lifespan=self._sweeping,
             on_list_tools=self._list_tools,
             on_call_tool=self._call_tool,
         )
-        async with stdio_server() as streams:
-            await server.run(*streams, server.create_initialization_options())
+        server.middleware.clear()  # The SDK's spans would go nowhere.
+        sweep = self._start(self._sweep())
+        try:
+            async with stdio_server(*await open_streams()) as streams:
+                await server.run(*streams, server.create_initialization_options())
+        finally:
+            sweep.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _propose(self, offer: _Offer, args: dict[str, Any]) -> Response:
+        """The SDK cancels a handler until it ends. A task is cancelled once, so its write ends."""
+        task = self._start(offer.host.propose(offer.tool.name, args, Position(), wait=self._wait))
+        try:
+            return await asyncio.shield(task)
+        finally:
+            task.cancel()
 
     async def _find_tools(self) -> None:
         async def offers(host: Host) -> list[_Offer]:
@@ -110,7 +131,7 @@ class Gateway:
             if not gated and (self._untrusted or not tool.untrusted):
                 result: types.CallToolResult = await offer.server.forward(name, args)
                 return result
-            response = await offer.host.propose(name, args, Position(), wait=self._wait)
+            response = await self._propose(offer, args)
         except (SureloopError, ToolError) as error:
             return _error(str(error))
         if tool.untrusted and response.run and response.run.calls[0].attempts:
@@ -130,16 +151,6 @@ class Gateway:
         data = run.output if isinstance(run.output, dict) and not response.files else None
         content = [*texts, *map(_block, response.files)]
         return types.CallToolResult(content=content, structured_content=data)
-
-    @asynccontextmanager
-    async def _sweeping(self, _server: object) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._sweep())
-        try:
-            yield
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
-            sys.stdout.flush()  # Flush what was printed while the SDK still keeps it off the wire.
 
     async def _sweep(self) -> None:
         """`recover`, for this conversation alone: another gateway's servers may share our names."""

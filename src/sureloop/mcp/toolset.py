@@ -259,6 +259,8 @@ class Server:
 
 
 async def _in_background(work: Coroutine[Any, Any, T]) -> T:
+    if asyncio.get_running_loop() is background_loop():
+        return await work
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, background_loop()))
 
 
