@@ -71,8 +71,8 @@ class Gateway:
         server.middleware.clear()  # The SDK's spans would go nowhere.
         sweep = self._start(self._sweep())
         try:
-            async with stdio_server(*await open_streams()) as streams:
-                await server.run(*streams, server.create_initialization_options())
+            async with stdio_server(*await open_streams()) as (incoming, outgoing):
+                await server.run(incoming, outgoing, server.create_initialization_options())
         finally:
             sweep.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
