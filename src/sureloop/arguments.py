@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from types import NoneType
 from typing import Any, get_args
 
 from sureloop.errors import UsageError
@@ -9,6 +10,15 @@ from sureloop.limits import MAX_NESTING, MAX_TEXT_CHARS
 from sureloop.text import clean, dumps, require_id
 
 Time = datetime | float
+
+
+def check_types(**given: tuple[object, Any]) -> None:
+    """Check each argument against a class or a union, as in `limit=(limit, int | None)`."""
+    for name, (value, kind) in given.items():
+        kinds = get_args(kind) or (kind,)
+        if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
+            wanted = " or ".join("None" if each is NoneType else each.__name__ for each in kinds)
+            raise UsageError(f"{name} must be {wanted}, not {type(value).__name__}.")
 
 
 def flags(**values: object) -> None:

@@ -4,7 +4,7 @@ These names may change in any release. Applications need none of them.
 """
 
 from sureloop.agent import new_run_id, prune_runs, recover_runs, refusal, wake
-from sureloop.arguments import Time, unix_time
+from sureloop.arguments import Time, check_types, unix_time
 from sureloop.concurrency import background_loop, invoke, run_sync, spawn, sync_twin
 from sureloop.files import Attachment, media_type_of
 from sureloop.gate.checks import review_of, verdict
@@ -68,6 +68,7 @@ __all__ = [
     "cancel_means_stop",
     "check_approver",
     "check_choice",
+    "check_types",
     "configuration_now",
     "copy",
     "decode",

@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from sureloop import Call, Run
 from sureloop.checks.facts import Fact, currencies, facts
 from sureloop.events import Outcome
+from sureloop.lowlevel import check_types
 from sureloop.text import shorten
 
 __all__ = ["Citation", "cited", "grounded"]
@@ -39,6 +40,7 @@ class _Cited:
     )
 
     def __call__(self, run: Run[Any], output: Any) -> str | None:
+        check_types(run=(run, Run))
         text, known = _written(output, names=False), _calls_by_label(run)
         results = _with_results(run.calls)
         choices = f"Copy from these: {_labels(run, results)}." if results else "Remove it."
@@ -63,6 +65,7 @@ cited = _Cited()
 
 def grounded(run: Run[Any], output: Any) -> str | None:
     """Each identifier, email address, date and amount is in the request or a tool result."""
+    check_types(run=(run, Run))
     claims = _claims(run, _written(output, names=False))
     if not claims:
         return None

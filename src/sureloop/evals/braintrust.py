@@ -5,7 +5,7 @@ from functools import partial
 
 from sureloop.errors import UnknownRun
 from sureloop.evals.results import Eval
-from sureloop.lowlevel import StoreSpec, invoke, open_store, read_run
+from sureloop.lowlevel import StoreSpec, check_types, invoke, open_store, read_run
 
 
 async def to_braintrust(
@@ -14,6 +14,7 @@ async def to_braintrust(
     """Send one experiment for each variant, and return their addresses. Text needs `content`."""
     from sureloop.tracing import Row, send_experiment
 
+    check_types(result=(result, Eval), project=(project, str | None), content=(content, bool))
     store, urls = open_store(store), {}
     for variant, model in result.variants.items():
         rows = []

@@ -23,7 +23,7 @@ from sureloop import Call, Run
 from sureloop import events as ev
 from sureloop.errors import UsageError
 from sureloop.events import Outcome, Status
-from sureloop.lowlevel import MAX_TEXT_CHARS, Invalid, parse
+from sureloop.lowlevel import MAX_TEXT_CHARS, Invalid, check_types, parse
 from sureloop.text import as_text, is_id, shorten
 
 # The kinds of wait that each scripted decision applies to.
@@ -186,6 +186,8 @@ class Case(BaseModel):
     @classmethod
     def from_runs(cls, *runs: Run[Any]) -> Self:
         """A case that expects what these turns of one conversation did."""
+        for run in runs or (None,):
+            check_types(run=(run, Run))
         calls = [call for run in runs for call in all_calls(run)]
         events = [event for run in runs for member in run.tree() for event in member.events]
         decided = _decisions_in(sorted(events, key=lambda event: event.at))
@@ -246,6 +248,7 @@ def _explain(error: ValidationError) -> str:
 
 def load_cases(path: str | os.PathLike[str]) -> list[Case]:
     """Read JSON Lines: one object on each line, with the fields of `Case`."""
+    check_types(path=(path, str | os.PathLike))
     try:
         lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:

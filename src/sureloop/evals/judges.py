@@ -8,7 +8,7 @@ from sureloop import Agent, Limits
 from sureloop.errors import UsageError
 from sureloop.evals.results import Score
 from sureloop.evals.scorers import Attempt, Scorer
-from sureloop.lowlevel import invoke
+from sureloop.lowlevel import check_types, invoke
 from sureloop.models import Model, name_of
 from sureloop.text import as_text, dumps, shorten
 
@@ -28,6 +28,7 @@ class _Verdict(BaseModel):
 
 def judge(model: Model | str, criterion: str, *, name: str = "judge") -> Scorer:
     """A scorer that asks a model whether the trial meets `criterion`."""
+    check_types(criterion=(criterion, str))
     grader = Agent(
         name,
         model=model,
@@ -35,6 +36,7 @@ def judge(model: Model | str, criterion: str, *, name: str = "judge") -> Scorer:
         output=_Verdict,
         limits=Limits(steps=3),
     )
+    grader.check_has_model()
 
     async def score(attempt: Attempt) -> Score:
         calls = [
@@ -56,6 +58,8 @@ def judge(model: Model | str, criterion: str, *, name: str = "judge") -> Scorer:
 def from_autoevals(scorer: Any, **arguments: Any) -> Scorer:
     """Call an autoevals scorer with the request, the answer and the case's `expected`."""
     scorer = scorer() if isinstance(scorer, type) else scorer
+    if not hasattr(scorer, "eval_async"):
+        raise UsageError("from_autoevals takes a scorer of autoevals, such as Levenshtein.")
 
     async def score(attempt: Attempt) -> Score | None:
         given = {"input": attempt.run.text, "expected": attempt.case.expected} | arguments

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sureloop.evals.stats import percentile
-from sureloop.lowlevel import Query, StoreSpec, Summary, open_store
+from sureloop.lowlevel import Query, StoreSpec, Summary, check_types, open_store
 
 _IN_DOUBT = "unknown_outcome"
 _NO_FAILURE = ("running", "waiting", "cancelled", "rejected", "skipped", "repeated")
@@ -72,6 +72,7 @@ async def group_runs(store: StoreSpec, query: Query) -> Groups:
 
 async def find_patterns(store: StoreSpec = None, query: Query | None = None) -> Patterns:
     """Group the runs that `query` selects, by default all."""
+    check_types(query=(query, Query | None))
     groups = await group_runs(store, query or Query())
     calls_of: Counter[str] = Counter()
     for (tool, _), count in groups.calls.items():

@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from sureloop.errors import UsageError
 from sureloop.evals.stats import all_pass, sign_test, wilson
+from sureloop.lowlevel import check_types
 from sureloop.models import Usage
 
 SIGNIFICANCE = 0.05
@@ -155,11 +156,12 @@ class Eval:
 
     def tagged(self, tag: str) -> "Eval":
         """The part of this eval whose cases have that tag."""
+        check_types(tag=(tag, str))
         cases = {name: case for name, case in self.cases.items() if tag in case.tags}
         return replace(self, cases=cases, trials=tuple(t for t in self.trials if t.case in cases))
 
     def _passes(self, variant: str) -> dict[str, list[bool]]:
-        if variant not in self.variants:
+        if not (isinstance(variant, str) and variant in self.variants):
             raise UsageError(f"There is no variant {variant!r}. Use: {', '.join(self.variants)}.")
         scored = {
             c: [t.passed for t in self.trials_of(variant, c) if not t.error] for c in self.cases
@@ -173,7 +175,7 @@ class Eval:
 
     def stats(self, variant: str | None = None) -> Stats:
         """The figures of one variant, by default the first."""
-        variant = variant or next(iter(self.variants))
+        variant = next(iter(self.variants)) if variant is None else variant
         passes = self._passes(variant).values()
         errors = sum(1 for t in self.trials if t.variant == variant and t.error)
         trials = [t for t in self.trials if t.variant == variant and not t.error]
@@ -203,6 +205,7 @@ class Eval:
 
     def compare(self, variant: str, base: str, earlier: "Eval | None" = None) -> Comparison:
         """Compare case by case with another variant, of this eval or of an `earlier` one."""
+        check_types(earlier=(earlier, Eval | None))
         new, old = self._passes(variant), (earlier or self)._passes(base)
         gains = {case: fmean(new[case]) - fmean(old[case]) for case in new if case in old}
         better = tuple(case for case, gain in gains.items() if gain > 0)
@@ -224,6 +227,7 @@ class Eval:
 
     def changes_since(self, earlier: "Eval") -> list[Comparison]:
         """Each variant against the one of its name in `earlier`, or against its only one."""
+        check_types(earlier=(earlier, Eval))
         if len(self.variants) == len(earlier.variants) == 1:
             return [self.compare(next(iter(self.variants)), next(iter(earlier.variants)), earlier)]
         return [self.compare(v, v, earlier) for v in self.variants if v in earlier.variants]
@@ -236,6 +240,9 @@ class Eval:
     def require(self, rate: float = 1) -> None:
         """Fail a test unless every trial was scored and every variant reaches this pass rate."""
         __tracebackhide__ = True
+        check_types(rate=(rate, int | float))
+        if not 0 <= rate <= 1:
+            raise UsageError("rate is a share from 0 to 1, such as 0.9.")
         low = [v for v in self.variants if (self.stats(v).rate or 0) < rate - 1e-9]
         if low or not self.complete:
             lines = [f"{v} passed {self.stats(v).rate or 0:.0%}, under {rate:.0%}." for v in low]

@@ -21,6 +21,7 @@ from sureloop.lowlevel import (
     Query,
     Store,
     StoreSpec,
+    check_types,
     invoke,
     open_store,
     sync_twin,
@@ -45,12 +46,18 @@ async def evaluate(
     Unless `fresh`, an unfinished eval of the very same suite continues: trials that it lacks, or
     that ended in an error, are run. `on_start` gets the eval with the trials that it keeps.
     """
+    check_types(
+        suite=(suite, Suite),
+        fresh=(fresh, bool),
+        on_start=(on_start, Callable | None),
+        on_trial=(on_trial, Callable | None),
+    )
     suite.check()
     trials = suite.trials if trials is None else trials
     for name, count in {"trials": trials, "concurrency": concurrency}.items():
-        if not isinstance(count, int) or count < 1:
+        if type(count) is not int or count < 1:
             raise UsageError(f"{name} is a whole number, 1 or more.")
-    store = open_store(store) if store else next(iter(suite.variants.values())).store
+    store = next(iter(suite.variants.values())).store if store in (None, "") else open_store(store)
     result, claim = await _open(suite, trials, store, fresh)
     done = {(t.variant, t.case, t.number): t for t in result.trials}
 

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from sureloop import Run
 from sureloop.errors import RunBusy, StoreError, UsageError
 from sureloop.evals.results import MIN_SCORED, Eval, Trial
-from sureloop.lowlevel import Store, StoreSpec, open_store
+from sureloop.lowlevel import Store, StoreSpec, check_types, open_store
 from sureloop.text import dumps
 
 T = TypeVar("T")
@@ -32,6 +32,9 @@ async def list_evals(
     store: StoreSpec = None, *, suite: str | None = None, limit: int | None = None
 ) -> list[Eval]:
     """Stored evals with their trials, newest first. One that cannot be read is left out."""
+    check_types(suite=(suite, str | None), limit=(limit, int | None))
+    if limit is not None and limit < 0:
+        raise UsageError("limit must be 0 or more.")
     store = open_store(store)
     heads, _ = await read_heads(store)
     found = [head for head in heads if suite in (None, head.suite)]
@@ -40,6 +43,7 @@ async def list_evals(
 
 async def read_eval(store: StoreSpec, eval_id: str) -> Eval:
     """The stored eval whose id starts with `eval_id`."""
+    check_types(eval_id=(eval_id, str))
     store = open_store(store)
     heads, damaged = await read_heads(store)
     found = [head for head in heads if eval_id and head.id.startswith(eval_id)]

@@ -15,6 +15,7 @@ from sureloop.errors import UsageError
 from sureloop.evals.cases import Case, load_cases
 from sureloop.evals.judges import from_autoevals
 from sureloop.evals.scorers import Scorer, clarity, task_success
+from sureloop.lowlevel import check_types
 from sureloop.models import Fallback, name_of
 from sureloop.text import require_id
 
@@ -47,6 +48,13 @@ class Suite:
         trials: int = 1,
     ) -> None:
         require_id("A suite's name", name)
+        check_types(
+            cases=(cases, Iterable | os.PathLike),
+            world=(world, Callable | None),
+            state=(state, Callable | None),
+            pass_mark=(pass_mark, int | float),
+            trials=(trials, int),
+        )
         self.name, self.world, self.state = name, world, state
         self.pass_mark, self.trials = pass_mark, trials
         if not isinstance(agent, Mapping):

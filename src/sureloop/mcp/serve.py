@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field
 from sureloop import Agent, Run
 from sureloop.errors import SureloopError, Unavailable, UnknownRun
 from sureloop.events import Status
-from sureloop.lowlevel import invoke, keywords, new_run_id
+from sureloop.lowlevel import check_types, invoke, keywords, new_run_id
 from sureloop.text import dumps
 
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
@@ -69,6 +69,14 @@ def as_server(
     to `inbox`, a URL, or else to a `sureloop` command that ends in `flags`. `admit` may
     refuse a request, or a call written as `tool(name=value)`, by raising `UsageError`.
     """
+    check_types(
+        agent=(agent, Agent),
+        user=(user, str | None),
+        inbox=(inbox, str | None),
+        wait=(wait, int | float),
+        flags=(flags, list | tuple),
+        admit=(admit, Callable | None),
+    )
     driving: dict[asyncio.Task[Run[Any]], str] = {}
 
     @asynccontextmanager

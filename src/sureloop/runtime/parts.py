@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, TypedDict
 
 from typing_extensions import TypeForm, TypeVar
 
+from sureloop.arguments import check_types, optional_ids
 from sureloop.errors import UsageError
 from sureloop.events import Pending
 from sureloop.gate.gate import Gate
@@ -139,6 +140,10 @@ class Parts(Generic[OutputT]):
                     self.observers = as_observers(value)
                 case "on_pending" if not (value is None or callable(value)):
                     raise UsageError("on_pending is a function of (run, pending).")
+                case "origin":
+                    check_types(origin=(value, Mapping))
+                case "sandbox":
+                    optional_ids(sandbox=value)
                 case _ if name not in Parts.__annotations__:
                     raise UsageError(f"An agent has no {name!r}. Use a parameter of Agent(...).")
             setattr(self, name, value)

@@ -5,6 +5,7 @@ import re
 import threading
 from weakref import WeakValueDictionary
 
+from sureloop.arguments import check_types
 from sureloop.errors import UsageError
 from sureloop.stores.base import (
     LISTED_PENDING,
@@ -57,7 +58,8 @@ def open_store(spec: StoreSpec = None) -> Store:
     """The store at a SQLite path or a `postgresql://` URL. It connects on first use."""
     if isinstance(spec, Store):
         return spec
-    place = os.fspath(spec or os.environ.get("SURELOOP_STORE") or DEFAULT_PATH)
+    check_types(store=(spec, str | os.PathLike | None))
+    place = os.fsdecode(spec or os.environ.get("SURELOOP_STORE") or DEFAULT_PATH)
     if place == MEMORY:
         return SQLiteStore(MEMORY)
     kind: type[Store] = SQLiteStore
@@ -65,7 +67,7 @@ def open_store(spec: StoreSpec = None) -> Store:
         from sureloop.stores.postgres import PostgresStore
 
         kind = PostgresStore
-    elif re.search(r"://|(^|\s)(host|dbname|password)=", place):  # It may hold a password.
+    elif re.search(r"://|(^|\s)(host|dbname|password)=|\0", place):  # It may hold a password.
         raise UsageError("That is no store. Give a file's path or a postgresql:// URL.")
     else:
         place = os.path.realpath(os.path.expanduser(place))

@@ -22,10 +22,11 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from sureloop import Agent, Run, clock
 from sureloop.errors import SureloopError, UsageError, log
 from sureloop.events import Halted, Restored, Resumed
-from sureloop.lowlevel import sync_twin
+from sureloop.lowlevel import check_types, sync_twin
 from sureloop.models import ToolCall
 from sureloop.temporal.relay import Relay
 from sureloop.temporal.workflow import Drive, RunWorkflow, model_is_away
+from sureloop.text import require_id
 
 T = TypeVar("T")
 
@@ -41,6 +42,8 @@ class Fleet:
     """
 
     def __init__(self, temporal: str | Client | None = None, *, queue: str = "sureloop") -> None:
+        check_types(temporal=(temporal, str | Client | None))
+        require_id("queue", queue)
         self.queue = queue
         self._given = temporal if isinstance(temporal, Client) else None
         self._clients: dict[int, Client] = {}  # By process, since none survives a fork.
@@ -51,6 +54,7 @@ class Fleet:
 
         Text and the options go to `Agent.run`. A `call(...)` goes to `Agent.call`.
         """
+        check_types(agent=(agent, Agent))
         if isinstance(text, ToolCall):
             run = await agent.call(text.tool, json.loads(text.arguments), **options, drive=False)
         else:
@@ -67,6 +71,7 @@ class Fleet:
 
         A timer or a deferred result needs no person, so this waits through those.
         """
+        check_types(agent=(agent, Agent))
         if timeout is not None and not (type(timeout) in (int, float) and timeout >= 0):
             raise UsageError("timeout is a number of seconds, 0 or more.")
         give_up = math.inf if timeout is None else time.monotonic() + timeout
@@ -86,6 +91,9 @@ class Fleet:
         self, *agents: Agent[Any], at_once: int = 200, ready: Callable[[], object] = lambda: None
     ) -> None:
         """Drive up to `at_once` runs of each agent, until cancelled. Started writes finish."""
+        check_types(at_once=(at_once, int), ready=(ready, Callable))
+        for agent in agents:
+            check_types(agent=(agent, Agent))
         if not agents or len({agent.name for agent in agents}) < len(agents):
             raise UsageError("A worker needs one or more agents, each with a name of its own.")
         if at_once < 1:

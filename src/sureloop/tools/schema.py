@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -148,6 +148,8 @@ class TypedSchema(Schema):
     """A schema made from Python types."""
 
     def __init__(self, kind: Any, owner: str, *, strict: bool = True) -> None:
+        if isinstance(kind, str | Mapping):  # Pydantic would read these in ways of its own.
+            raise UsageError(f"{owner}: give a type, such as a Pydantic model, not {kind!r:.60}.")
         accept_typed_dicts(kind)
         try:
             self._adapter, schema = _compile(kind)

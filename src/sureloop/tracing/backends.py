@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from opentelemetry.util.re import parse_env_headers
 
 from sureloop.errors import UsageError, needs_extra
+from sureloop.lowlevel import check_types
 from sureloop.tracing.attributes import for_braintrust
 from sureloop.tracing.spans import Span
 from sureloop.tracing.tracer import Tracer
@@ -24,6 +25,7 @@ class OTLP(Tracer):
         headers: Mapping[str, str] | None = None,
         content: bool = False,
     ) -> None:
+        check_types(endpoint=(endpoint, str | None), headers=(headers, Mapping | None))
         # Here and not on first use, which may be at exit, when there is no time for it.
         with needs_extra("otel"):
             from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -46,6 +48,9 @@ class Braintrust(Tracer):
         api_key: str | None = None,
         nested: bool = False,
     ) -> None:
+        check_types(
+            project=(project, str | None), api_key=(api_key, str | None), nested=(nested, bool)
+        )
         with needs_extra("braintrust"):
             from braintrust.otel import OtelExporter
 

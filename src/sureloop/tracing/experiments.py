@@ -7,12 +7,15 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from importlib.util import find_spec
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from sureloop import Run
 from sureloop.errors import SureloopError, UsageError, needs_extra
+from sureloop.lowlevel import check_types
 from sureloop.text import dumps
 from sureloop.tracing.attributes import BRAINTRUST_TYPES, bounded, metadata, metrics, present
 from sureloop.tracing.backends import braintrust_key, braintrust_project
@@ -32,6 +35,17 @@ class Row:
     error: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        check_types(
+            case=(self.case, str),
+            scores=(self.scores, Mapping),
+            runs=(self.runs, list | tuple),
+            error=(self.error, str | None),
+            metadata=(self.metadata, Mapping),
+        )
+        for run in self.runs:
+            check_types(run=(run, Run))
+
 
 def send_experiment(
     name: str,
@@ -46,10 +60,18 @@ def send_experiment(
 
     It gives up after `timeout` seconds: by default 30, and 0.1 more for each row.
     """
+    check_types(
+        name=(name, str),
+        rows=(rows, Iterable),
+        project=(project, str | None),
+        metadata=(metadata, Mapping | None),
+        content=(content, bool),
+        timeout=(timeout, int | float | None),
+    )
     with needs_extra("braintrust"):
         if not find_spec("braintrust"):
             raise ModuleNotFoundError(name="braintrust")
-    key, nodes = braintrust_key(), [_row(row, content is True) for row in rows]
+    key, nodes = braintrust_key(), [_row(row, content) for row in rows]
     about = {"project": braintrust_project(project), "experiment": name, "metadata": metadata}
     timeout = timeout or 30 + len(nodes) / 10
     try:
@@ -75,10 +97,11 @@ def send_experiment(
 
 
 def _row(row: Row, content: bool) -> _Node:
+    check_types(row=(row, Row))
     for name, score in row.scores.items():
-        if score is not None and not 0 <= score <= 1:
+        if score is not None and not (isinstance(score, Real | Decimal) and 0 <= float(score) <= 1):
             raise UsageError(
-                f"Braintrust takes scores from 0 to 1. Scale {name}, which is {score}."
+                f"Braintrust takes scores from 0 to 1. Scale {name}, which is {score!r}."
             )
     runs, now = row.runs, time.time()
     # Braintrust pairs the rows of two experiments by their input.

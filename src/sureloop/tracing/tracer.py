@@ -19,7 +19,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from sureloop.errors import SureloopError, UsageError
 from sureloop.events import Attempted, Cancelled, Event, Started
-from sureloop.lowlevel import Observer, State
+from sureloop.lowlevel import Observer, State, check_types
 from sureloop.tracing.attributes import for_otlp
 from sureloop.tracing.outbox import EXIT_SECONDS, FULL_BATCH, Outbox
 from sureloop.tracing.spans import Span, Walk, hashed
@@ -51,6 +51,8 @@ class Tracer(Observer):
     ) -> None:
         if not isinstance(content, bool):  # "false" from a settings file must not turn it on.
             raise UsageError("content must be True or False.")
+        if not (callable(exporter) or hasattr(exporter, "export")):
+            raise UsageError("exporter is a SpanExporter, or a function that makes one.")
         self._source, self._content = exporter, content
         self._exporters: dict[int, SpanExporter] = {}  # By process.
         self._runs: WeakKeyDictionary[State, _Followed] = WeakKeyDictionary()
@@ -59,6 +61,7 @@ class Tracer(Observer):
 
     def flush(self, seconds: float = EXIT_SECONDS) -> bool:
         """Wait for the spans so far to be sent, and say whether they all were. Exit does this."""
+        check_types(seconds=(seconds, int | float))
         return self._outbox.flush(seconds)
 
     @cached_property
