@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -105,9 +106,8 @@ class Agent(Parts[OutputT]):
         text = shorten(f"{tool}({keywords(given)})", 10_000)
         started = replace(self._started(text, user, conversation, metadata, {}), direct=True)
         events: list[Event] = [ev.Proposed(call=new_call_id(), tool=tool, arguments=as_text(given))]
-        if record := self.toolbox.records.get(
-            tool
-        ):  # So that a process without the tool leaves the call alone.
+        # The tool is recorded, so that a process which lacks it leaves the call alone.
+        if record := self.toolbox.records.get(tool):
             events.append(ev.Configured(tools=[record]))
         return await self._start(run_id, New(started, events), {}, drive)
 
@@ -133,6 +133,8 @@ class Agent(Parts[OutputT]):
         options |= {"files": files, "untrusted": untrusted, "tools": tools}
         seen = 0
         if text is None and run_id is not None:
+            if drive is not True:
+                raise UsageError("stream(run_id=...) drives the run. To only follow it, use watch.")
             if given := [name for name, value in options.items() if value]:
                 raise UsageError(f"{given[0]} is for a new run. Give its text, or leave that out.")
             journal = await self._own(run_id)
@@ -551,7 +553,21 @@ async def recover_runs(
     agent: Agent[OutputT], ids: Sequence[str], failed: Callable[[str, SureloopError], object]
 ) -> list[Run[OutputT]]:
     """Wake these runs, and only then wait for their notifications, which may be slow."""
-    runs = await recovery.for_each_run(lambda run_id: wake(agent, run_id, patience=0), ids, failed)
+    turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def wake_in_turn(run_id: str) -> Run[OutputT]:
+        """A conversation has one driver at a time, so its runs would find each other busy."""
+        journal = await agent._own(run_id)
+        turn = turns[journal.claim_key]
+        must_wait = turn.locked()
+        async with turn:
+            if must_wait:
+                await journal.refresh()
+            if recovery.is_due(journal):
+                await driving.drive(agent, journal, Order())
+        return await agent._hand_back(journal, patience=0)
+
+    runs = await recovery.for_each_run(wake_in_turn, ids, failed)
     await wait_for_deliveries()
     return runs
 

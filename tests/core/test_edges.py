@@ -1,6 +1,7 @@
 """Cases where two features meet."""
 
 import asyncio
+import gc
 from contextlib import aclosing
 
 import pytest
@@ -11,6 +12,7 @@ from sureloop import (
     Approval,
     DecisionError,
     Deferred,
+    File,
     Handoff,
     Limits,
     UsageError,
@@ -178,3 +180,59 @@ async def test_held_by_names_what_it_takes():
     for item in (run.pending[0].id, other.pending[0]):
         with pytest.raises(UsageError, match=r"run\.pending"):
             run.held_by(item)
+
+
+async def test_one_recovery_takes_up_every_run_of_a_conversation(store):
+    agent = Shop(store).agent("1", "2", "3")
+    for text in "abc":
+        await agent.run(text, conversation="c", drive=False)
+    assert [run.status for run in await agent.recover()] == ["done"] * 3
+
+
+async def test_stop_does_not_stop_another_run_that_its_driver_took_up():
+    shop, slow = Shop(), Slow()
+
+    async def approve_meanwhile(request):
+        await agent.approve(first.id, first.pending[0].id, by="bob", drive=False)
+        return "Hello."
+
+    replies = [A, call("slow")], approve_meanwhile, "ok"
+    agent = shop.agent(*replies, tools=[*shop.tools, slow.tool])
+    first = await agent.run("Refund A", conversation="c")
+    assert (await slow.press_stop(agent, conversation="c")).status == "done"
+    assert [(run.id, run.status) for run in await agent.recover()] == [(first.id, "done")]
+
+
+async def test_a_waiting_run_keeps_no_file_in_memory():
+    agent = Shop().agent(A, B)
+    run = await agent.run("Pay it", files=[File(b"Invoice", "text/plain", "held.txt")])
+    run = await agent.approve(run.id, run.pending[0].id, by="bob")
+    agent.model.requests.clear()
+    await asyncio.sleep(0)
+    gc.collect()
+    assert run.status == "waiting"
+    assert not [each for each in gc.get_objects() if type(each) is File and each.name == "held.txt"]
+
+
+async def test_a_summary_does_not_say_for_ever_that_a_waiting_write_is_not_done():
+    agent = Shop().agent(A, *["ok"] * 10, context_tokens=2000)
+    first = await agent.run("Refund A. " * 200, conversation="c")
+    await agent.run("Tell me more. " * 200, conversation="c")
+    await agent.approve(first.id, first.pending[0].id, by="bob")
+    await agent.run("Was it refunded?", conversation="c")
+    summary = agent.model.requests[-1].messages[0].text
+    assert summary.endswith("waiting (This may have changed since.)")
+
+
+async def test_a_refused_direct_call_promises_no_output():
+    run = await Shop(permit=lambda ctx, args: False).agent().call("refund", {"order": "A"})
+    assert "ended as denied" in repr(run)
+
+
+async def test_a_stream_of_an_existing_run_refuses_not_to_drive():
+    shop = Shop(approval=False)
+    agent = shop.agent(A, "ok")
+    run = await agent.run("go", drive=False)
+    with pytest.raises(UsageError, match="watch"):
+        await anext(agent.stream(run_id=run.id, drive=False))
+    assert shop.ledger == []

@@ -269,9 +269,8 @@ class Execution:
             return False
         finished = self.checked(found)
         if finished.outcome != "ok" and (found is True or tool.returns is type(None)):
-            finished = self.finished(
-                "ok", None, None, took_effect=True
-            )  # It has no result to give.
+            # The write was found, and there is no result to give.
+            finished = self.finished("ok", None, None, took_effect=True)
         if finished.outcome != "ok":
             log.warning("tool=%s reconcile gave an unusable %s", tool.name, finished.detail)
             return False

@@ -222,11 +222,8 @@ class CallState:
                     self.uncertain_attempts += 1
                     self.running_until = event.at + (event.timeout or 0)
             case ev.Finished():
-                self.outcome, self.result, self.files = (
-                    event.outcome,
-                    event.result,
-                    event.files or (),
-                )
+                self.outcome, self.result = event.outcome, event.result
+                self.files = event.files or ()
                 self.blocks, self.partial = bool(event.blocks), bool(event.partial)
                 self.effect, self.group = event.effect or self.effect, event.group or self.group
                 self.via, self.detail, self.running_until = event.via, event.detail, 0

@@ -41,6 +41,8 @@ def next_step(run: ReportedRun) -> str:
         return f"{_line(run.detail or '', 600)} {when}, call {resume})."
     if run.status == "running":
         return f"If no process is driving it, call {resume})."
+    if run.direct and run.status == "done" and run.calls[0].outcome != "ok":
+        return f"Its call ended as {run.calls[0].outcome}, so it has no output."
     return "Its answer is run.output." if run.status == "done" else "It cannot be resumed."
 
 

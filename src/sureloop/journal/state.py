@@ -83,6 +83,7 @@ class State:
         self.own_usage = Usage()
         self.outcomes: dict[str, dict[str, int]] = {}  # Calls counted by tool, then by outcome.
         self.changed_something = False
+        self.has_files = False
         self.derived: dict[str, Any] = {}  # What other layers have worked out from these events.
         self._proposed: dict[str, CallState] = {}
         self._runnable: set[CallState] = set()
@@ -144,6 +145,7 @@ class State:
             case ev.Started():
                 self.started, self.limits = event, _limits(**event.limits)
                 self.untrusted_after = -1 if event.untrusted else None
+                self.has_files = bool(event.files)
             case ev.Resumed():
                 self.halted, self.resumed = None, event.seq
                 if changes := event.limits:
@@ -247,6 +249,8 @@ class State:
                 self.items[event.item] = call
         elif isinstance(event, ev.Attempted) and event.untrusted and self.untrusted_after is None:
             self.untrusted_after = call.step
+        elif isinstance(event, ev.Finished) and event.files:
+            self.has_files = True
 
     def _track(self, call: CallState, outcome_before: str | None) -> None:
         """File a call that has changed under its new stage."""

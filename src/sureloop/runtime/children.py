@@ -49,9 +49,8 @@ async def delegate(driver: Driver, call: CallState) -> None:
         await driver.stop_at(limit)
     else:
         why = f"The agent {child.status} ({child.reason})."
-        await family.cancel_tree(
-            journal, by="parent"
-        )  # So that what the parent is told stays true.
+        # It is ended for good, so that what the parent is told stays true.
+        await family.cancel_tree(journal, by="parent")
         await family.note_child(driver.journal, call)
         await _close(driver, call, "error", f"{why} {await _changes(journal)}")
     return None

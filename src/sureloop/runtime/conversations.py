@@ -20,9 +20,8 @@ from sureloop.runtime.exchanges import (
 from sureloop.runtime.imports import imported_exchanges
 from sureloop.stores import Position, Query, Store
 
-CACHE_BYTES = (
-    64 * 2**20
-)  # Of text. With its encoded form and its objects it takes a few times that.
+# Of text. With its encoded form and its objects it takes a few times that.
+CACHE_BYTES = 64 * 2**20
 _BYTES_PER_RUN = 200
 
 
@@ -130,7 +129,9 @@ async def writes_in_words(journal: Journal, first_turn: int, end_turn: int) -> l
                 await (child := journal.child(call)).refresh()
                 lines += await writes_in_words(child, 0, len(child.state.turns))
             elif call.admitted and call.effect != "read":
-                lines.append(describe_write(call.view())[1])
+                # A summary is never rewritten, and the run may go on after it.
+                since = " (This may have changed since.)" if call.open else ""
+                lines.append(describe_write(call.view())[1] + since)
     return lines
 
 

@@ -40,9 +40,8 @@ async def decide(
     for owner, choices in checked.items():
         if choice.always:
             choices += await _covered_by_standing(gates[owner], choices)
-        if (
-            len(checked) > 1
-        ):  # Each run has a commit of its own, so refuse before the first of them.
+        # Each run has a commit of its own, so refuse before the first of them.
+        if len(checked) > 1:
             for each in choices:
                 decisions.events_of(each)
     fresh = [await decisions.record_choices(gates[run], checked[run], sync) for run in checked]
@@ -67,7 +66,8 @@ async def _covered_by_standing(gate: Gate, chosen: list[Checked]) -> list[Checke
     named, tools = {each.item for each in chosen}, {each.call.tool for each in chosen}
     for item in gate.state.pending:
         plain = item.standing and item.quorum == 1 and not (item.duplicate_of or item.expired)
-        if plain and item.tool in tools and item.id in gate.state.items.keys() - named:
+        own = item.id in gate.state.items  # And not a child's.
+        if plain and own and item.tool in tools and item.id not in named:
             with suppress(DecisionError):  # That one stays for somebody who may approve it.
                 covered.append(await decisions.check_choice(gate, item.id, choice))
     return covered

@@ -55,6 +55,7 @@ class Order:
     new: New | None = None
     limits: dict[str, Any] = field(default_factory=dict)  # Only those that change.
     explicit: bool = False  # Somebody asked for this very run, so an interrupted one goes on too.
+    stoppable: bool = True  # False for another run than the caller's, which a Stop is not about.
 
 
 @contextmanager
@@ -110,7 +111,7 @@ async def _drive_to_rest(
     with suppress(RunBusy):
         while not leaving.done() and (decided := await _decided_meanwhile(agent, journal)):
             try:
-                await _claim_and_drive(agent, decided, Order(), leaving)
+                await _claim_and_drive(agent, decided, Order(stoppable=decided is journal), leaving)
             except MissingCode as error:
                 return log.warning("%s", error)
             if decided is not journal:
@@ -119,6 +120,7 @@ async def _drive_to_rest(
 
 
 async def _decided_meanwhile(agent: Parts[Any], journal: Journal) -> Journal | None:
+    """This run or another of its conversation, if a decision has made it ready to go on."""
     state = journal.state
     if state.status == "waiting":
         await journal.refresh()
@@ -138,7 +140,8 @@ async def _decided_meanwhile(agent: Parts[Any], journal: Journal) -> Journal | N
     for run in await journal.store.find(query) if agent.deps is None else ():
         other = await Journal(journal.store, run.id, journal.observers).load()
         # A run that its own driver left, or that was only recorded, is for `recover`.
-        decided = other.state.seconds and other.state.events[-1].elapsed is None
+        was_driven = other.state.seconds > 0
+        decided = was_driven and other.state.events[-1].elapsed is None  # Not a driver's event.
         if other.state.status == "running" and decided and run.agent == agent.name:
             return other
     return None
@@ -243,7 +246,7 @@ async def _run(driver: Driver, order: Order, created: bool) -> None:
             with suppress(Interrupted):
                 await review_waits(driver)
         await loop(driver)
-        stopped = gate.leaving and gate.left and gate.leaving.result()
+        stopped = order.stoppable and gate.leaving and gate.left and gate.leaving.result()
         interrupted = Halted(status="stopped", reason="interrupted")
         if await journal.append(interrupted, when=lambda: stopped and _would_go_on_unasked(state)):
             # A child that was driven by itself would be driven on by the recovery of its parent.
@@ -307,9 +310,9 @@ def _json_of(text: str) -> Any:
 async def _catch_up(journal: Journal) -> None:
     """Read what is new, also in children whose process died before it told this run."""
     await journal.refresh()
-    for call in (
-        list(journal.state.open_calls.values()) if journal.state.status == "waiting" else ()
-    ):
+    if journal.state.status != "waiting":
+        return
+    for call in list(journal.state.open_calls.values()):
         if call.stage == "delegated":
             await _catch_up(child := journal.child(call))
             if child.state.events:
