@@ -34,6 +34,7 @@ class Call(Final):
     user: str | None = None
     at: float = 0  # When it started, or when it was proposed if it has not.
     proposed_args: dict[str, Any] | None = None  # The values before a person edited them.
+    approved_by: tuple[str, ...] = ()  # Who approved these values. An edit ends earlier approvals.
     standing_by: str | None = None  # Whose standing approval covered it.
     group: str | None = None  # Calls of one reply and one group are independent of each other.
     files: tuple[Attachment, ...] = ()

@@ -66,6 +66,7 @@ async def test_an_edit_runs_and_the_journal_keeps_both_sets_of_values(store):
     for _ in range(2):
         run = await agent.approve(*ids, by="bob", args={"cents": 300})
     (done,) = run.calls
+    assert ([each.by for each in done.decisions], done.approved_by) == (["cat", "bob"], ("bob",))
     assert (done.args["cents"], done.proposed_args["cents"], shop.ledger) == (
         300,
         500,

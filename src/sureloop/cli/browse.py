@@ -27,17 +27,15 @@ from sureloop.cli.loading import (
 )
 from sureloop.cli.output import Part, note, say, say_answer, say_csv, say_json, say_table
 from sureloop.cli.status import answer_text, run_json, say_status, status_of
-from sureloop.events import Outcome, Proposed, Status
+from sureloop.events import Outcome, Status
 from sureloop.lowlevel import (
     MEMORY,
     CallQuery,
     Query,
-    Store,
     Summary,
     find_calls,
     keywords,
     open_store,
-    read_run,
     report_lines,
     run_sync,
 )
@@ -173,41 +171,34 @@ def calls(
         found = run_sync(find_calls(opened, page))
     else:
         decided = run_sync(find_calls(opened, replace(query, by=approved_by)))
-        found = [call for call in decided if approved_by in _approvers(opened, call)][offset:]
+        found = [call for call in decided if approved_by in _approvers(call)][offset:]
     if as_json:
         say_json(found[:limit])
     elif as_csv:
-        say_csv(_call_sheet(opened, found[:limit], split_arguments=bool(tool)))
+        say_csv(_call_sheet(found[:limit], split_arguments=bool(tool)))
     elif found:
         header = "RUN", "TIME", "USER", "OUTCOME", "APPROVED BY", "CALL"
-        say_table(header, (_call_row(opened, call) for call in found[:limit]))
+        say_table(header, (_call_row(call) for call in found[:limit]))
     else:
         note(f"No such calls in {opened.place}.")
     _note_more(found, limit, offset)
 
 
-def _approvers(store: Store, call: Call) -> list[str]:
-    """Who approved the call's final values. Approvals from before an edit have lapsed."""
-    events = run_sync(read_run(store, call.run_id)).events if call.proposed_args else ()
-    edits = [event.seq for event in events if isinstance(event, Proposed) and event.call == call.id]
-    current = [each for each in call.decisions if each.seq > max(edits, default=0)]
-    people = [each.by for each in current if each.decision == "approved"]
-    return list(dict.fromkeys(filter(None, [*people, call.standing_by])))
+def _approvers(call: Call) -> list[str]:
+    return [*call.approved_by, *filter(None, [call.standing_by])]
 
 
-def _call_row(store: Store, call: Call) -> list[Part]:
+def _call_row(call: Call) -> list[Part]:
     outcome = call.outcome or (f"waiting ({call.waiting})" if call.waiting else "under way")
     people, described = (
-        ", ".join(_approvers(store, call)) or "-",
+        ", ".join(_approvers(call)) or "-",
         f"{call.tool}({keywords(call.args)})",
     )
     colour = "green" if outcome == "ok" else "yellow"
     return [call.run_id, _when(call.at), call.user or "-", (outcome, colour), people, described]
 
 
-def _call_sheet(
-    store: Store, found: list[Call], *, split_arguments: bool
-) -> Iterator[list[object]]:
+def _call_sheet(found: list[Call], *, split_arguments: bool) -> Iterator[list[object]]:
     """A header and a row for each call. One tool's arguments also get a column each."""
     valid = [call for call in found if split_arguments and call.outcome != "invalid"]
     names = list(dict.fromkeys(name for call in valid for name in call.args))
@@ -218,7 +209,7 @@ def _call_sheet(
         yield [
             datetime.fromtimestamp(call.at).astimezone().isoformat(timespec="seconds"),
             *(getattr(call, field) for field in fields),
-            ", ".join(_approvers(store, call)),
+            ", ".join(_approvers(call)),
             ", ".join(f"{each.decision} by {each.by}" for each in call.decisions),
             *map(args.get, names),
         ]

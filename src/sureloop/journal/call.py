@@ -347,6 +347,7 @@ class CallState:
             user=self.started.user,
             at=self.at,
             proposed_args=self.proposed_args,
+            approved_by=self.approved_by,
             standing_by=self.admitted.standing_by if self.admitted else None,
             group=self.group,
             files=self.files,
