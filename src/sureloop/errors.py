@@ -29,6 +29,10 @@ class UnknownRef(UsageError):
     """No call waits under that reference, or not yet. The sender should try again."""
 
 
+class InvalidResult(UsageError):
+    """The result given to `complete` does not fit the tool's return type. Nothing was recorded."""
+
+
 class MissingCode(UsageError):
     """This process lacks the code for a call of the run, so it left the run alone."""
 

@@ -83,6 +83,12 @@ def order(ref: str) -> dict:
     raise Deferred(ref=ref)
 
 
+@tool(effect="write", approval=False)
+def transfer(ref: str) -> str:
+    """Write, and get a receipt later."""
+    raise Deferred(ref=ref)
+
+
 def decide(request):
     """Play a JSON list of replies, each a list of [tool, arguments]. Echo any other request."""
     if not request.text.startswith("["):
@@ -104,7 +110,7 @@ agent = Agent(
     instructions=os.environ.get("DESK_PROMPT", ""),
     tools=[look, who, pay, fire, ask_person, clerk.as_tool("Delegate.")],
 )
-office = agent.using(name="office", tools=[*agent.tools, inbox, wire, order, wait])
+office = agent.using(name="office", tools=[*agent.tools, inbox, wire, order, transfer, wait])
 no_model = Agent("no_model", tools=[look, wire, order])
 typed = Agent("typed", model=Planner(lambda _: Count(count=3)), output=Count)
 own_store = agent.using(store="my runs.db")

@@ -135,6 +135,13 @@ def test_complete_gives_a_deferred_call_its_result(sh):
     assert (answer, sh.ledger) == ("ok: {'id': 7}; error: Bounced.\n", ["a 1", "b"])
 
 
+def test_complete_keeps_text_as_text_and_refuses_a_result_that_does_not_fit(sh):
+    start(sh, ("order", {"ref": "a"}), ("transfer", {"ref": "b"}))
+    assert "return type of order" in sh.refuses("complete", "a", "1042")
+    sh("complete", "a", "{}", code=3)
+    assert sh("complete", "b", "10.50").stdout == "ok: {}; ok: 10.50\n"
+
+
 def test_a_timer_is_woken_by_a_person_or_when_it_is_due(sh):
     shown = start(sh, ("wait", {"days": 3}), ("wait", {"seconds": 2}))
     assert "waiting (timer)" in shown and "wakes in 3 days" in shown

@@ -254,6 +254,7 @@ def test_only_the_callback_token_completes_a_call_and_it_does_nothing_else(mount
         assert "Waiting for its result" in words(root.get(f"/runs/{run['id']}"))
         assert root.post("/api/complete", json=done).status_code == 403
         assert bank.get("/api/runs").status_code == 401
+        assert bank.post("/api/complete", json=done | {"result": [1]}).status_code == 422
         for _ in range(2):
             assert bank.post("/api/complete", json=done).json() == {"run_id": run["id"]}
         assert root.until(run, "done")["output"] == "ok: Settled"

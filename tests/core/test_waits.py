@@ -11,6 +11,7 @@ from sureloop import (
     Context,
     DecisionError,
     Deferred,
+    InvalidResult,
     Limits,
     UnknownRef,
     ask_person,
@@ -236,3 +237,12 @@ async def test_a_tool_that_only_defers_takes_any_result(returns):
     agent = Agent("a", tools=[tool(effect="write", approval=False)(send)])
     await agent.call("send")
     assert (await agent.complete("T-1", {"fee": 1})).result() == {"fee": 1}
+
+
+async def test_a_result_of_the_wrong_type_is_refused_and_can_be_sent_again(store):
+    agent = Agent("bank", tools=[bank()[0]], store=store)
+    run = await agent.call("send")
+    with pytest.raises(InvalidResult, match="return type of send"):
+        await agent.complete("T-1", {"receipt": "R-1"})
+    assert await agent.get(run.id) == run
+    assert (await agent.complete("T-1", "R-1")).output == "R-1"

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, NoReturn
 
@@ -13,7 +14,7 @@ from sureloop.cli.loading import agent_for, existing_store, look_up, store_for, 
 from sureloop.cli.output import say_json
 from sureloop.cli.session import Session, Verb
 from sureloop.cli.status import Commands, batch_of, run_json, say_status, status_of
-from sureloop.errors import UnknownRef
+from sureloop.errors import InvalidResult, UnknownRef
 from sureloop.events import Admitted, Wait
 from sureloop.lowlevel import ref_key, run_sync
 
@@ -219,7 +220,17 @@ def complete(
             f"No call in {store.place} has the reference {ref!r}. See `sureloop show`."
         )
     s = RecordedSession(calls[0]["run_id"], given, drive=not no_drive)
-    s.finish(s.agent.complete(ref, o.json_or_text(result), error=error, drive=s.drive))
+
+    async def deliver() -> Run[Any]:
+        try:
+            return await s.agent.complete(ref, o.json_or_text(result), error=error, drive=s.drive)
+        except InvalidResult as as_json:
+            # A receipt such as 1042 reads as a JSON number, though the tool may return text.
+            with suppress(InvalidResult):
+                return await s.agent.complete(ref, result, drive=s.drive)
+            raise as_json
+
+    s.finish(deliver())
 
 
 def wake(

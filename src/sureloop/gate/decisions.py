@@ -11,7 +11,7 @@ from typing import Any
 
 from sureloop import clock
 from sureloop.arguments import plain_json
-from sureloop.errors import DecisionError, RunBusy
+from sureloop.errors import DecisionError, InvalidResult, RunBusy
 from sureloop.events import Admitted, Decided, Decision, Event, Proposed, Wait
 from sureloop.gate import checks
 from sureloop.gate.checks import Refused, Review
@@ -283,6 +283,11 @@ async def complete(gate: Gate, call: CallState, result: Any, error: str | None) 
     else:
         checks.require_code(gate, call)
         finished = execution.checked(result)
+        if finished.outcome != "ok":  # Unlike a tool that has returned, the caller can try again.
+            raise InvalidResult(
+                f"The result does not fit the return type of {call.tool} ({finished.detail}), so "
+                "nothing was recorded. Give a result of that type, or none."
+            )
     finished = replace(finished, via="complete")
 
     def news() -> list[Event]:
