@@ -17,7 +17,7 @@ from sureloop.stores import open_store
 SURELOOP = str(Path(sys.executable).with_name("sureloop"))
 APP = '''
 import pathlib, time
-from sureloop import Agent, tool
+from sureloop import Agent, Deferred, tool
 from sureloop.models import Planner
 from sureloop.models import call
 
@@ -38,8 +38,13 @@ def look() -> str:
     """Look."""
     return held("looked")
 
+@tool(effect="write", approval=False)
+def transfer() -> str:
+    """Transfer."""
+    raise Deferred("T-1")
+
 model = Planner(lambda request: "Done." if request.calls else call(request.text))
-agent = Agent("app", model=model, tools=[pay, look])
+agent = Agent("app", model=model, tools=[pay, look, transfer])
 '''
 WEB = """
 from contextlib import asynccontextmanager
@@ -124,6 +129,16 @@ def test_a_restart_after_a_kill_resumes_reads_and_doubts_writes(monkeypatch):
         client.until(looking, "done")
         assert client.until(paying, "waiting")["reason"] == "unknown_outcome"
     assert (Path("paid").read_text(), Path("looked").read_text()) == ("x", "xx")
+
+
+def test_a_service_completes_a_call_with_the_callback_token(monkeypatch):
+    monkeypatch.setenv("SURELOOP_CALLBACK_TOKEN", "a-token-for-the-bank")
+    bank, done = {"Authorization": "Bearer a-token-for-the-bank"}, {"ref": "T-1", "result": "Sent."}
+    with command("serve", "app.py:agent", "--port", "0") as (_, client):
+        run = client.start("transfer")
+        assert client.post("/api/complete", json=done).status_code == 403
+        assert client.post("/api/complete", json=done, headers=bank).status_code == 200
+        assert client.until(run, "done")["calls"][0]["result"] == "Sent."
 
 
 def test_the_demo_opens_on_the_support_desk_and_a_viewer_reads_its_store():

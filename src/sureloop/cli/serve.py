@@ -46,7 +46,7 @@ QueueOpt = Annotated[
 def serve(
     agents: Annotated[
         list[str] | None,
-        Argument(metavar="[AGENT]...", help=f"{o.AGENT_HELP} With none, it only shows runs."),
+        Argument(metavar="AGENT", help=f"{o.AGENT_HELP} With none, it only shows runs."),
     ] = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = HOST,
     port: o.PortOpt = None,
@@ -68,6 +68,7 @@ def serve(
     """Open the web console and the HTTP API.
 
     It prints a link that holds a new token. Set SURELOOP_TOKEN to keep one across restarts.
+    Set SURELOOP_CALLBACK_TOKEN to let a service complete deferred calls at /api/complete.
     """
     specs: list[str | None] = [*dict.fromkeys(agents)] if agents else [None] if given.mcp else []
     if not specs and (no_drive or given != AgentOptions(store=given.store)):
@@ -114,6 +115,7 @@ def serve_agents(
             *agents,
             store=opened if store or not agents else None,
             token=os.environ.get("SURELOOP_TOKEN") or None,
+            callback_token=os.environ.get("SURELOOP_CALLBACK_TOKEN") or None,
             operator=user or (first.user if first else o.login()),
             hosts=[host, *hosts],
             examples=first.requests(demos.Options()) if first and len(agents) == 1 else (),
