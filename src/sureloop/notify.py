@@ -110,7 +110,8 @@ def _channel(number: int, url: object) -> apprise.NotifyBase:
     if not isinstance(channel, apprise.NotifyBase):
         raise UsageError(
             f"Notification URL {number} is not a URL that Apprise accepts. "
-            "Give a string such as slack://TOKEN/#channel, mailtos://... or jsons://host/path."
+            "Give a string such as slack://TOKEN/#channel. For a webhook, write "
+            "jsons:// in place of https://, or json:// in place of http://."
         )
     return channel
 

@@ -8,9 +8,11 @@ from core.kit import Shop, assert_valid, outcomes, told
 
 from sureloop import (
     Agent,
+    Approval,
     Context,
     DecisionError,
     Deferred,
+    File,
     InvalidResult,
     Limits,
     UnknownRef,
@@ -246,3 +248,23 @@ async def test_a_result_of_the_wrong_type_is_refused_and_can_be_sent_again(store
         await agent.complete("T-1", {"receipt": "R-1"})
     assert await agent.get(run.id) == run
     assert (await agent.complete("T-1", "R-1")).output == "R-1"
+
+
+async def test_a_report_names_the_files_the_missing_approvals_and_the_way_to_complete():
+    @tool(effect="write", approval=Approval(quorum=2))
+    def send() -> str:
+        raise Deferred("secret-ref")
+
+    agent = Agent("bank", model=Planner(lambda request: SEND), tools=[send], store=":memory:")
+    run = await agent.run("go", files=[File(b"$9", "text/plain", "invoice.txt")])
+    assert "Files: invoice.txt" in run.report()
+    run = await agent.approve(run.id, run.pending[0].id, by="bob")
+    assert "1 of the 2 approvals" in repr(run)
+    run = await agent.approve(run.id, run.pending[0].id, by="cat")
+    assert "agent.complete(run.pending[0].ref, result)" in repr(run)
+    assert "secret-ref" not in run.report()
+
+
+async def test_a_planner_that_raises_says_how_to_see_why():
+    run = await Agent("a", model=Planner(lambda request: 1 / 0), store=":memory:").run("go")
+    assert "ZeroDivisionError" in run.detail and "SURELOOP_DEBUG=1" in run.detail

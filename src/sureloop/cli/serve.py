@@ -214,7 +214,7 @@ def end_input_on_signal() -> None:
 
 
 def worker(
-    specs: Annotated[list[str], Argument(metavar="AGENT...", help=o.AGENT_HELP)],
+    specs: Annotated[list[str], Argument(metavar="AGENT", help=o.AGENT_HELP)],
     temporal: TemporalOpt = None,
     queue: QueueOpt = "sureloop",
     at_once: Annotated[

@@ -97,7 +97,7 @@ def _end_state(attempt: Attempt) -> Iterator[str]:
         return
     for name, expected in wanted.items():
         if name not in after and expected is not None:
-            yield f"There is no {name}."
+            yield f"There is no {name} in the final state; expected {_shown(expected)}."
         elif not _matches(expected, after.get(name)):
             yield f"{name} is {_shown(after.get(name))}; expected {_shown(expected)}."
     for name in {**before, **after}:

@@ -27,11 +27,16 @@ def next_step(run: ReportedRun) -> str:
     if run.pending and run.status != "running":
         first = next((item for item in run.pending if item.needs_person), run.pending[0])
         if first.kind == "external":
-            return f"{first.tool} waits for its result. Deliver that with agent.complete(...)."
+            # The reference itself is left out, since it may be a secret and this text is logged.
+            ref = f"run.pending[{run.pending.index(first)}].ref" if first.ref else "ctx.key"
+            return f"{first.tool} waits for its result. Give it with agent.complete({ref}, result)."
         if first.kind == "timer":
             return "It waits for a time. agent.recover() wakes it then."
         verb = _VERBS[first.kind].format(ids=f"{run.id!r}, {first.id!r}")
-        return f"Decide on {first.tool} with {verb}."
+        advice = f"Decide on {first.tool} with {verb}."
+        if first.kind == "approval" and first.quorum > 1:
+            advice += f" It has {len(first.approved_by)} of the {first.quorum} approvals it needs."
+        return advice
     if run.reason == "interrupted":
         return f"Nothing more happens until you call {resume})."
     if run.status == "stopped":
@@ -58,6 +63,8 @@ def report_lines(run: ReportedRun) -> Iterator[Line]:
     yield "title", f"Run {run.id} of {run.agent}{user}: {run.status}{reason}"
     yield "plain", f"{run.steps} steps, {run.seconds:.1f} s, {run.usage.tokens:,} tokens{cost}"
     yield "plain", f"Request: {_line(run.text)}"
+    if run.files:
+        yield "plain", f"Files: {_line(', '.join(file.name for file in run.files))}"
     yield from _steps(run)
     writes: dict[Kind, list[str]] = {"done": [], "in doubt": [], "not done": []}
     for call in run.writes():

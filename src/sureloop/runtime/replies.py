@@ -116,7 +116,8 @@ async def _ask(driver: Driver, request: Request) -> Reply:
     if isinstance(error, Unavailable):
         raise ModelError(text_of(error), "model_unavailable")
     if error:
-        raise ModelError(f"The model raised {describe(error)}.")
+        hint = "SURELOOP_DEBUG=1 logs the traceback."
+        raise ModelError(f"The model raised {describe(error)}. {hint}")
     try:
         repaired = repair(_recordable(reply), request)
     except (AttributeError, TypeError, ValueError, ArithmeticError, RecursionError):
