@@ -236,3 +236,22 @@ async def test_a_stream_of_an_existing_run_refuses_not_to_drive():
     with pytest.raises(UsageError, match="watch"):
         await anext(agent.stream(run_id=run.id, drive=False))
     assert shop.ledger == []
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda work: {"sent": [work]}, asyncio.ensure_future, asyncio.gather],
+    ids=["inside", "task", "gather"],
+)
+async def test_a_write_that_returns_work_it_did_not_await_is_in_doubt(wrap):
+    shop, work = Shop(approval=False), asyncio.sleep(0)
+
+    @tool(effect="write", approval=False)
+    async def send():
+        return wrap(work)
+
+    run = await shop.agent([call("send"), A], "ok", tools=[*shop.tools, send]).run("go")
+    assert (run.reason, run.calls[0].took_effect, shop.ledger) == ("unknown_outcome", False, [])
+    assert "missing await" in run.calls[0].detail
+    await asyncio.sleep(0.01)
+    work.close()

@@ -7,7 +7,10 @@ nothing, or nobody knows. Anything unexpected counts as the last, and waits for 
 import asyncio
 import inspect
 import math
+from collections.abc import Coroutine
+from concurrent.futures import Future
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from sureloop import clock
@@ -40,6 +43,7 @@ from sureloop.tools.results import BadOutput
 KEY_SECONDS = 3600  # For how long a service is trusted to remember an idempotency key.
 CLOCK_SKEW_SECONDS = 5
 MAX_INTERRUPTIONS = 10  # A call that kills its process every time must still end.
+MAX_PARTS_SEARCHED = 1000  # Of a write's result, for work that was not awaited.
 EXPIRED = "The approval expired before the call could run."
 
 
@@ -197,6 +201,10 @@ class Execution:
             text = "The tool returned before doing its work, so the change was not made."
             detail = f"it returned a {type(value).__name__}: look for a missing await, or a yield"
             return self.finished("error", text, detail, blocks=True, partial=True)
+        if self.write and _holds_unfinished_work(value):
+            text = "The tool returned before its work had ended. It may or may not take effect."
+            detail = "its result holds a coroutine or a future: look for a missing await"
+            return self.finished("unknown", text, detail)
         self.files = []
         try:
             result = self.tool.result_type.as_json(value, self.files)
@@ -322,3 +330,15 @@ def _is_unstarted_work(value: Any) -> bool:
         return True
     generator = inspect.isgenerator(value) or inspect.isasyncgen(value)
     return generator and value.__name__ != "<genexpr>"
+
+
+def _holds_unfinished_work(value: Any) -> bool:
+    """Whether a result is or holds work that was not awaited, as in `[send(x) for x in to]`."""
+    parts = [value]
+    for part in parts:
+        if isinstance(part, dict | list | tuple | set):
+            inner = part.values() if isinstance(part, dict) else part
+            parts += islice(inner, MAX_PARTS_SEARCHED - len(parts))
+        elif isinstance(part, Coroutine | asyncio.Future | Future):
+            return True
+    return False
