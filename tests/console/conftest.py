@@ -59,8 +59,11 @@ def chromium():
 
 
 @pytest.fixture
-def browser(chromium):
-    """A profile in which a script's error, a 500 or a breach of the policy fails the test."""
+def browser(chromium, agent):
+    """A profile in which a script's error, a 500 or a breach of the policy fails the test.
+
+    It depends on `agent` so that its pages are closed before their store is removed.
+    """
     context, faults = chromium.new_context(), []
     context.on("weberror", lambda error: faults.append(str(error.error)))
     context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
