@@ -184,15 +184,19 @@ async def timers(agent, options):
         await asyncio.sleep(IDLE_SECONDS)
         share = (time.process_time() - used) / IDLE_SECONDS
         print(f"Idle with {options.runs:,} sleeping runs: {share:.2%} of a core")
-        first = time.time() + IDLE_SECONDS
+        first = time.time() + 3 * IDLE_SECONDS
         times = [first + n / WAKING_PER_SECOND for n in range(WAKING_RUNS)]
         runs = [await agent.run(f"Sleep {at}") for at in times]
         assert time.time() < first, "The machine was too slow to start the runs in time."
-        while len(await agent.store.find(Query(status="done"))) < WAKING_RUNS:
-            await asyncio.sleep(2)
+        used = time.process_time()
+        await asyncio.sleep(times[-1] + 2 - time.time())
+        while await agent.store.find(Query(due=time.time(), limit=1)):
+            await asyncio.sleep(0.5)
+        cpu = (time.process_time() - used) / WAKING_RUNS
     woken = [(await agent.get(run.id)).events[-1].at for run in runs]
     late = sorted(at - due for at, due in zip(woken, times, strict=True))
     print(f"From due to done: median {statistics.median(late):.2f} s, worst {late[-1]:.2f} s")
+    print(f"CPU time for each run that woke: {cpu * 1000:.1f} ms")
     return "Over 1% of a core, or over 2 s late." if share > 0.01 or late[-1] > 2 else None
 
 
