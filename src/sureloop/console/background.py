@@ -60,7 +60,8 @@ class Background:
         self.stopping = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._busy: Counter[str] = Counter()  # The runs that this process has tasks for.
-        self._put_off_runs: dict[str, tuple[int, float]] = {}  # Failures, and when to try again.
+        # By agent and run: how often it has been put off, and when to try it again.
+        self._put_off_runs: dict[str, dict[str, tuple[int, float]]] = {n: {} for n in self.agents}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -117,15 +118,17 @@ class Background:
             try:
                 run = await verb()
             except (RunBusy, UnknownRun):  # Another driver has it, or it has been deleted.
-                self._put_off(run_id, LONGEST_BUSY_SECONDS)
+                self._put_off(agent, run_id, LONGEST_BUSY_SECONDS)
                 return
             except Exception:
-                self._put_off(run_id, LONGEST_RETRY_SECONDS)
+                self._put_off(agent, run_id, LONGEST_RETRY_SECONDS)
                 raise
             finally:
                 self._busy[run_id] -= 1
                 if self._busy[run_id] <= 0:
                     del self._busy[run_id]
+            if agent.on_pending and any(item.needs_person for item in run.pending):
+                self._put_off(agent, run_id, LONGEST_BUSY_SECONDS)  # Its notification may be slow.
             if run.conversation:  # A request that came meanwhile found the conversation busy.
                 queued = Query(conversation=run.conversation, agent=agent.name, status="running")
                 for oldest in (await self.store.find(queued))[-1:]:
@@ -136,11 +139,12 @@ class Background:
             self._busy[run_id] += 1
             self._spawn(f"drive run {run_id}", drive)
 
-    def _put_off(self, run_id: str, longest: float) -> None:
-        """Keep sweeps from trying this run, and logging its fault, every second."""
-        failures = self._put_off_runs.get(run_id, (0, 0.0))[0]
-        delay = clock.backoff(failures, self.sweep_seconds, longest)
-        self._put_off_runs[run_id] = failures + 1, time.monotonic() + delay
+    def _put_off(self, agent: Agent[Any], run_id: str, longest: float) -> None:
+        """While the run stays due, keep each sweep from trying it, and logging its fault, anew."""
+        runs = self._put_off_runs[agent.name]
+        times = runs.get(run_id, (0, 0.0))[0]
+        delay = clock.backoff(times, self.sweep_seconds, longest)
+        runs[run_id] = times + 1, time.monotonic() + delay
 
     async def _sweep(self, agent: Agent[Any]) -> None:
         failures = 0
@@ -155,15 +159,11 @@ class Background:
             await asyncio.sleep(pause)
 
     def _drive_due(self, agent: Agent[Any], due: list[str]) -> None:
-        now = time.monotonic()
-        self._put_off_runs = {
-            run_id: (failures, until)
-            for run_id, (failures, until) in self._put_off_runs.items()
-            if now < until + LONGEST_RETRY_SECONDS
-        }
+        now, before = time.monotonic(), self._put_off_runs[agent.name]
+        put_off = self._put_off_runs[agent.name] = {key: before[key] for key in before.keys() & due}
         for run_id in due:
-            put_off = now < self._put_off_runs.get(run_id, (0, 0.0))[1]
-            if not put_off and run_id not in self._busy and len(self._busy) < MAX_SWEPT_AT_ONCE:
+            ready = now >= put_off.get(run_id, (0, 0.0))[1] and run_id not in self._busy
+            if ready and len(self._busy) < MAX_SWEPT_AT_ONCE:
                 self.drive(agent, run_id)  # Not awaited, so that one long run delays no other.
 
     def _spawn(self, what: str, work: Callable[[], Awaitable[object]]) -> None:

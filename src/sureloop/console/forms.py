@@ -24,7 +24,6 @@ REFUSED = (HTTPException, DecisionError, UsageError)
 
 _Typed = Annotated[str, AfterValidator(written), Form()]
 _Field = Annotated[str, Form()]
-_Fields = Annotated[tuple[str, ...], Form()]
 
 
 async def _check_csrf(request: Request) -> None:
@@ -89,14 +88,16 @@ async def act(
     person: SignedIn,
     run: _Field,
     do: Annotated[Decision | Literal["always", "wake", "cancel", "resume"], Form()],
-    call: _Fields = (),
-    seen: _Fields = (),
+    call: _Field = "",
+    seen: _Field = "",
     text: _Typed = "",
     limit: _Field = "",
     amount: Annotated[float, Form(allow_inf_nan=False)] = 0.0,
     back: _Field = "",
     keep: _Field = "",
 ) -> Response:
+    """`call` and `seen` each hold one word for each item that is decided on."""
+    ids, versions = call.split(), seen.split()
     try:
         if do == "cancel":
             result = await service.cancel(person, run)
@@ -105,15 +106,15 @@ async def act(
             result = await service.resume(person, run, {limit: number} if limit else {})
         elif do in ("approved", "always"):
             pending = (await service.read(person, run)).pending
-            item = next((item for item in pending if (item.id,) == call), None)
+            item = next((item for item in pending if item.id == call), None)
             edits = await _edits(request, item) if item else None
             result = await service.decide(
-                person, run, call, "approved", edits, seen, do == "always"
+                person, run, ids, "approved", edits, versions, do == "always"
             )
         elif do == "wake":
-            result = await service.decide(person, run, call, "answered", "Go on now.", seen)
+            result = await service.decide(person, run, ids, "answered", "Go on now.", versions)
         else:
-            result = await service.decide(person, run, call, do, text or None, seen)
+            result = await service.decide(person, run, ids, do, text or None, versions)
     except REFUSED as error:
         return await run_page(request, service, person, run, **_refusal(request, error))
     url = _page_of(request, result, back) if back else run_url(request, run)
