@@ -197,6 +197,11 @@ def test_a_read_is_fresh_each_time_and_a_failed_write_is_tried_again(make, tmp_p
     assert host.send("Go") == ["2", "3", "error: No line."] and len(tries) == 2
 
 
+def test_the_same_read_twice_in_one_reply_is_answered_twice(make):
+    look = tool(effect="read", name="look")(lambda: "Here.")
+    assert make(Agent("a", tools=[look]), [("look", {})] * 2).send("Go") == ["Here."] * 2
+
+
 def test_every_kind_of_wait_is_a_pause(make):
     @tool(effect="write", approval=False)
     def order() -> str:

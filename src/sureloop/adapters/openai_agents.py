@@ -6,10 +6,9 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from sureloop import Agent, File, UsageError
+from sureloop import Agent, File, Tool, UsageError
 from sureloop.adapters.host import Host, Name, Position, Response, request_key
 from sureloop.errors import needs_extra
-from sureloop.models import ToolSpec
 
 with needs_extra("openai-agents"):
     from agents import (
@@ -36,10 +35,11 @@ def as_tools(agent: Agent[Any], *, conversation: Name, user: Name = None) -> lis
     not show tools their session, so give its id as the conversation.
     """
     host = Host(agent, user, conversation)
-    return [_guarded(host, each.spec) for each in host.tools()]
+    return [_guarded(host, each) for each in host.tools()]
 
 
-def _guarded(host: Host, spec: ToolSpec) -> FunctionTool:
+def _guarded(host: Host, tool: Tool[..., Any]) -> FunctionTool:
+    spec = tool.spec
     # The id of the first call with given arguments in each reply, for each run of the host.
     first_calls: dict[int, dict[tuple[int, str], str]] = {}
 
@@ -48,7 +48,8 @@ def _guarded(host: Host, spec: ToolSpec) -> FunctionTool:
         if id(usage) not in first_calls:
             weakref.finalize(usage, first_calls.pop, id(usage))
         key = usage.requests, json.dumps(args, sort_keys=True)
-        if first_calls.setdefault(id(usage), {}).setdefault(key, id_) != id_:
+        first = first_calls.setdefault(id(usage), {}).setdefault(key, id_)
+        if first != id_ and tool.effect != "read":
             return Response(SAME_REPLY)
         position = Position(_request(spec.name, args, ctx.turn_input), step=usage.requests)
         return await host.propose(spec.name, args, position, ctx, deliver=deliver)
