@@ -19,6 +19,7 @@ from sureloop.cli.output import note, say, say_error, say_json, say_wrapped
 from sureloop.cli.session import Interrupted, Session, Verb
 from sureloop.cli.status import Commands, exit_code, program, run_json, say_pending
 from sureloop.lowlevel import MAX_TEXT_CHARS, Invalid, new_run_id, parse_arguments, run_sync
+from sureloop.models import from_environment
 
 DEMO_APPROVER = "demo"
 _DOTFILES = ("env.example", "gitignore")  # Stored without their dot, so that builds include them.
@@ -44,9 +45,10 @@ class RunOptions(AgentOptions):
         return {"user": self.user, "conversation": self.conversation, "limits": limits} | more
 
     def session(self, spec: str | None, *, quiet: bool = False) -> Session:
-        agent = self.load(spec, quiet=quiet)
-        if not spec and agent.model is None:
+        model = self.model or os.environ.get("SURELOOP_MODEL") or from_environment()
+        if self.mcp and not (spec or model):
             raise UsageError("--mcp needs a real model. Set OPENAI_API_KEY, or pass --model.")
+        agent = self.load(spec, quiet=quiet)
         flags = o.flags(trace=self.trace, trace_content=self.trace_content)
         commands = Commands(agent.store, flags)
         return Session(agent, commands, by=self.by, yes=self.yes, as_json=self.as_json)
