@@ -143,6 +143,15 @@ async def test_a_steer_withdraws_a_hand_off_that_was_about_to_begin():
     assert (run.output, outcomes(run)) == ("Fine.", ["skipped"])
 
 
+async def test_a_steer_does_not_wait_for_a_deferred_read():
+    slow = Slow(then=Deferred("report"))
+    slow.go.set()
+    agent = Agent("a", model=Scripted(call("slow"), "Fine."), tools=[slow.tool])
+    run = await agent.steer((await agent.run("go")).id, "Never mind", by="ann")
+    assert (run.output, outcomes(run)) == ("Fine.", ["skipped"])
+    assert outcomes(await agent.complete("report", "late")) == ["skipped"]
+
+
 async def test_a_read_that_follows_a_wait_in_one_reply_runs_after_it():
     shop, look = Shop(), call("look", order="A")
     agent = shop.agent([look, WAIT, look], "ok", tools=[*shop.tools, wait])

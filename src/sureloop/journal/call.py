@@ -151,6 +151,12 @@ class CallState:
         return self.stage in ("ready", "started")
 
     @property
+    def withdrawable(self) -> bool:
+        """Whether it can be given up, since its tool is not running and has changed nothing."""
+        awaits_a_read = self.stage == "external" and self.effect == "read"
+        return awaits_a_read or (self.open and self.stage not in UNDER_WAY)
+
+    @property
     def took_effect(self) -> bool:
         return self.stage in ("took_effect", "disputed")
 

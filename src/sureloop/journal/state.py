@@ -126,7 +126,7 @@ class State:
             before = call.outcome
             self._note_facts(call, event)
             call.apply(event)
-            if self.unread and call.stage in ("handoff", "timer"):
+            if self.unread and call.withdrawable:
                 call.end("skipped", WITHDRAWN, event)  # The message came while its tool ran.
             self._track(call, before)
             return [call]
@@ -222,7 +222,7 @@ class State:
         for call in delegated:
             call.withdrawn = event
             call.items = {k: p for k, p in call.items.items() if p.kind in UNDER_WAY}
-        idle = [call for call in calls if call.stage not in UNDER_WAY]
+        idle = [call for call in calls if call.withdrawable]
         return delegated + _end(idle, "skipped", WITHDRAWN, event)
 
     def _cancel(self, event: ev.Cancelled) -> list[CallState]:
