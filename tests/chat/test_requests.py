@@ -169,3 +169,10 @@ def test_a_shutdown_finishes_the_write_and_leaves_the_run_for_the_next_server(ag
         threading.Timer(0.2, agent.deps.gate.set).start()
     [run] = eventually(agent.recover_sync)
     assert (run.output, agent.deps.refunds) == ("ok: Refunded.", ["slow"])
+
+
+def test_a_file_may_be_larger_than_any_other_request(sam, agent):
+    url = "data:text/plain;base64," + "YWJj" * 1_000_000
+    file = {"type": "file", "url": url, "mediaType": "text/plain", "filename": "long.txt"}
+    events(sam.post(VERCEL, json=vercel(text(REFUND), file)))
+    assert [each.size for each in agent.runs_sync()[0].files] == [3_000_000]

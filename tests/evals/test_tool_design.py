@@ -66,7 +66,7 @@ def test_both_sets_can_pass_every_case_and_the_baselines_cannot(tmp_path):
 
 def test_the_sets_have_the_same_gates_and_the_wrappers_thirty_parameters():
     def gates(tools):
-        return [(tool.effect, tool.approval, tool.permit, tool.timeout) for tool in tools]
+        return [(t.effect, t.approval_rule.when, t.permit, t.timeout) for t in tools]
 
     assert gates(generic.TOOLS) == gates(support.TOOLS)
     assert sum(len(tool.spec.parameters["properties"]) for tool in generic.TOOLS) == 30

@@ -113,6 +113,8 @@ def is_upload(request: Request) -> bool:
 
 
 def body_limit(request: Request) -> int:
+    if route(request).startswith("/api/chat/"):  # Chat clients send files inline, in base64.
+        return MAX_BODY_BYTES + MAX_FILE_BYTES * 4 // 3
     return MAX_BODY_BYTES + (MAX_FILE_BYTES if is_upload(request) else 0)
 
 

@@ -95,7 +95,7 @@ class Background:
 
     def drive(self, agent: Agent[Any], run_id: str) -> None:
         """Drive a run if it is due. One that was interrupted never is."""
-        self._take_up(agent, run_id, partial(wake, agent, run_id, patience=0))
+        self.take_up(agent, run_id, partial(wake, agent, run_id, patience=0))
 
     def resume(self, agent: Agent[Any], run_id: str, limits: Limits) -> None:
         """Drive a run that has stopped or failed, as a person has asked."""
@@ -109,9 +109,9 @@ class Background:
                     if (run := await agent.get(run_id)).status not in ("stopped", "failed"):
                         return run
 
-        self._take_up(agent, run_id, resume)
+        self.take_up(agent, run_id, resume)
 
-    def _take_up(
+    def take_up(
         self, agent: Agent[Any], run_id: str, verb: Callable[[], Awaitable[Run[Any]]]
     ) -> None:
         async def drive() -> None:

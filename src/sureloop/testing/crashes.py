@@ -102,7 +102,7 @@ def _start_of(request: Any, args: Mapping[str, Any] | None, options: dict[str, A
         request, args = request.tool, json.loads(request.arguments)
 
     async def run_or_call(agent: Agent[Any], run_id: str) -> Run[Any]:
-        given = options | {"run_id": run_id}
+        given: dict[str, Any] = options | {"run_id": run_id}
         if options.get("conversation"):  # Or the model would be sent the trials before this one.
             given["conversation"] = run_id
         if args is None and (agent.model or request not in agent.toolbox.tools):

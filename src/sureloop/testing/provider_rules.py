@@ -132,7 +132,8 @@ def _strict_problems(schema: Json, rules: str) -> Iterator[str]:
 
 
 def _is_recursive(schema: Json, name: str) -> bool:
-    reached, parts = set(), {"#": schema, **schema.get("$defs", {})}
+    reached: set[str] = set()
+    parts = {"#": schema, **schema.get("$defs", {})}
     waiting = [name]
     while waiting:
         targets = {

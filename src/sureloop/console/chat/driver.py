@@ -55,7 +55,7 @@ class ChatDriver(Observer):
                 self.news.set()
 
         self.active = self._background.drives
-        self._background._take_up(self._agent, self.run_id, drive)
+        self._background.take_up(self._agent, self.run_id, drive)
         try:
             yield
         except BaseException:
