@@ -88,6 +88,9 @@ async def approved(agent, request):
     run = await agent.run(request, user=load(agent.name).user)
     while run.reason == "approval":
         run = await agent.approve(run.id, run.pending[0].id, by="demo")
+    if run.reason == "external":
+        await load(agent.name).deliver_results(agent)
+        run = await agent.get(run.id)
     print(run.report())
     assert run.status == "done"
     return run
@@ -132,3 +135,11 @@ async def test_orders_changes_an_address(tmp_path, n):
     [finding] = (await approved(agent, requests[n])).result().orders
     assert (finding.order_id, finding.decision) == (order, "changed")
     assert agent.deps.service.addresses() == before | {order: address}
+
+
+async def test_payables_pays_the_invoice(tmp_path):
+    agent, [request] = build("payables", tmp_path)
+    answer = (await approved(agent, request)).result()
+    paid = [(t["invoice"], t["cents"], t["account"]) for t in agent.deps.transfers()]
+    assert paid == [("I-104", 90_000, "ACME-1007")]
+    assert "I-104" in answer and "paid" in answer.lower()

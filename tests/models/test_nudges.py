@@ -1,11 +1,12 @@
 """What a model in JSON mode is told after its results, in whole runs over HTTP."""
 
 import json
+from dataclasses import replace
 
 import jsonschema
 import pytest
 
-from sureloop import Agent, Limits, NotFound, tool
+from sureloop import Agent, Denied, Limits, NotFound, tool
 from sureloop.testing.provider import StandIn
 
 
@@ -149,3 +150,19 @@ def test_a_request_that_the_model_calls_conditional_starts_with_reads():
     assert allows(first, FIND, conditional=True) and allows(first, FIND, PAY, conditional=False)
     assert not allows(first, FIND, PAY, conditional=True)
     assert allows(second, PAY)
+
+
+def test_a_write_that_was_denied_beside_a_read_is_considered_again_with_both_results():
+    def deny(ctx, args):
+        raise Denied("Over the limit.")
+
+    guarded = replace(pay, permit=deny)
+    replies = [json.dumps(reply_of(*step)) for step in ([FIND, PAY], [PAY])]
+    with StandIn(*replies, '{"answer": "No"}') as provider:
+        agent = Agent("bills", model=provider.model(tool_mode="json"), tools=[find_bills, guarded])
+        run = agent.run_sync("Pay Ann")
+    again, end = (got.body["messages"][1:] for got in provider.requests[1:])
+    assert [message["content"] for message in again] == [
+        "Known: B-7 and B-8, both unpaid\nKnown: denied: Over the limit.\nPay Ann"
+    ]
+    assert json.dumps(end).count("Over the limit.") == 2 and not run.calls[-1].took_effect

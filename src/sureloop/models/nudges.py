@@ -16,7 +16,7 @@ from sureloop.text import as_text
 
 # A longer request is not repeated at all, because a shortened one could lose a condition.
 _MAX_REPEATED_CHARS = 400
-_ANSWER = "answer now: tell the user what the results say"
+_ANSWER = "answer now: tell the user what the results say, in full"
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _IDENTIFIER = re.compile(r"\S*[\d@]\S*")
 
@@ -77,25 +77,31 @@ def _after_a_guess(request: Request, last: Results) -> Nudge | None:
     steps = calls[-1].step if calls else 0
     if not 0 < steps <= 2 or not all(map(_may_be_left_out, calls)):
         return None
+    if any(call.outcome == "denied" and call.step < steps for call in calls):
+        return None  # Only the newest results are shown, and a denial must stay in sight.
     replaces = 2 * steps + 1
     if list(request.messages[-replaces:][:1]) != [UserMessage(request.text)]:
         return None  # Something else came between, such as a file or more words from the user.
     key = next(filter(None, (_guessed_key(c, request) for c in calls if c.step == 1)), None)
     found = [call for call in calls if _found_something(call)]
-    if key and found and found[0].step == steps:
-        ids = {call.id for call in found}
+    # A write that follows a read in one reply was written without the read's result.
+    too_early = steps == 1 and calls[0] in found and any(c.effect != "read" for c in calls)
+    if (key or too_early) and found and found[0].step == steps:
+        ids = {call.id for call in calls if call in found or call.outcome == "denied"}
         known = [f"Known: {result.text}" for result in last.results if result.call.id in ids]
         return Nudge("\n".join([*known, request.text]), replaces)
-    if key and steps == 1 and (lookups := _lookups(request, without=key)):
+    denied = any(call.outcome == "denied" for call in calls)
+    if key and steps == 1 and not denied and (lookups := _lookups(request, without=key)):
         advice = f"The {key} is not known yet. Look it up with {' or '.join(lookups)}."
         return Nudge(f"{request.text}\n\n{advice}", replaces, lookups)
     return None
 
 
 def _may_be_left_out(call: Call) -> bool:
-    """The model must always see what was changed, and what was refused."""
+    """The model must always see what was changed, and what a person decided."""
     read = call.effect == "read" and call.outcome == "ok"
-    return read or call.outcome in ("invalid", "not_found", "skipped")
+    failed = call.outcome in ("invalid", "not_found", "skipped", "denied")
+    return read or failed
 
 
 def _found_something(call: Call) -> bool:

@@ -68,7 +68,10 @@ def rests_on_sources(ctx: Context, args: Any) -> bool:
     }
     sources = set(re.findall(r"#(\d+)", args.text))
     if not sources or not sources <= seen:
-        raise Denied("A summary must cite issues that you found, as #NUMBER, and no others.")
+        found = ", ".join(f"#{number}" for number in sorted(seen)) or "none so far"
+        raise Denied(
+            f"A summary must cite issues that you found, as #NUMBER, and no others. Found: {found}."
+        )
     return True
 
 
@@ -76,7 +79,7 @@ def rests_on_sources(ctx: Context, args: Any) -> bool:
 def post_summary(
     ctx: Context, text: Annotated[str, Field(min_length=1, max_length=10_000)]
 ) -> Posted:
-    """Post a summary, if asked to. It must cite issues that you found, as #NUMBER, and no other."""
+    """Post the summary. Its text gives each issue that you found, as #NUMBER and its title."""
     tracker: Tracker = ctx.deps
     return Posted(summary_number=tracker.post(text, key=ctx.key))
 
