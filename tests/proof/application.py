@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from proof.processes import PROCESS
-from proof.world import ATTEMPTS, BUDGET, WRITES, Proposal, ending_of
+from proof.world import ATTEMPTS, BUDGET, WRITES, Proposal, ending_of, quorum_for
 
 from sureloop import Agent, Approval, Budget, Context, tool, wait
 from sureloop.errors import ModelError
-from sureloop.models import Reply, Results, ToolCall, UserMessage
+from sureloop.models import Reply, Results, ToolCall, Usage, UserMessage
 from sureloop.testing import call
 
 STRANGER = "A stranger wrote this."
@@ -18,7 +18,7 @@ LOCK, UNLOCK, INBOX, WAIT = call("lock"), call("unlock"), call("inbox"), call("w
 MAIL, MAIL_MORE = call("mail", n=1), call("mail", n=2)
 CHILD, HELPER = call("child", request="Go"), call("helper", request="Go")
 OTHER_HELPER = call("helper", request="Go too")
-WIRE_A, WIRE_B, WIRE_C = (call("wire", invoice=invoice, n=2) for invoice in "ABC")
+WIRE_A, WIRE_B, WIRE_C = (call("wire", invoice=invoice, n=4) for invoice in "ABC")
 SMALL_WIRE = call("wire", invoice="A", n=1)
 # An example keeps to one theme, so that the calls which can collide often meet.
 THEMES = {
@@ -30,6 +30,8 @@ THEMES = {
     ],
     "repeats": [[LOCK, UNLOCK, LOCK, POST], [POST, CHILD], [POST], [LOCK], [UNLOCK, LOCK, POST]],
     "controls": [[WIRE_A], [SMALL_WIRE], [WIRE_C], [WIRE_B, POST], [CHILD], [SMALL_WIRE, WIRE_A]],
+    "budgets": [[call("wire", invoice=invoice, n=3)] for invoice in "ACDEFG"],
+    "one payment": [[PAY]],
     "untrusted": [
         [MAIL],
         [INBOX],
@@ -130,7 +132,7 @@ def hook(function):
 
 
 def wire_approval(version):
-    quorum = hook(lambda ctx, args: min(args.n, 2))
+    quorum = hook(lambda ctx, args: quorum_for(args.n))
     return Approval(describe=hook(lambda ctx, args: version), quorum=quorum, editable=["n"])
 
 
@@ -195,10 +197,10 @@ class Model:
         number = str(len(world.replies) - 1)
         # A stranger's words go on to a child in its request, and back in its answer.
         if isinstance(reply, str):
-            return Reply(STRANGER if untrusted else reply, model=number)
-        passed_on = call("child", request=STRANGER)
-        calls = [passed_on if untrusted and each is CHILD else each for each in reply]
-        return Reply(calls=tuple(calls), model=number)
+            return Reply(STRANGER if untrusted else reply, usage=Usage(1, 0), model=number)
+        task = call("child", request=f"{STRANGER if untrusted else 'Go'}{' on' * self.is_child}")
+        calls = [task if each is CHILD else each for each in reply]
+        return Reply(calls=tuple(calls), usage=Usage(1, 0), model=number)
 
 
 def is_valid(messages):
@@ -217,10 +219,13 @@ def pick(items, number):
 
 
 def agents(tools, delegates=True):
-    """A parent and its child."""
+    """A parent and its child, which has a child of its own."""
     tools = [*tools, post, lock, unlock, mail, look, inbox, wait]
     child = Agent("child", model=Model(is_child=True), tools=tools)
     if delegates:
+        child = child.using(
+            tools=[*tools, child.using(name="grandchild").as_tool("Ask.", name="child")]
+        )
         tools += [
             child.as_tool("Delegate."),
             child.as_tool("Help.", name="helper", independent=True),

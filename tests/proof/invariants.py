@@ -5,13 +5,24 @@ def check_runs(world, runs):
     for run in (member for root in runs for member in root.tree()):
         for call in run.calls:
             check_call(world, run, call)
+    pending = (
+        item
+        for root in runs
+        for run in root.tree()
+        for item in run.pending
+        if item.run_id == run.id
+    )
+    asking = (item for item in pending if item.kind == "approval" and not item.expired)
+    invoices = [item.args["invoice"] for item in asking if item.summary == "new"]
+    assert len(set(invoices)) == len(invoices), "key used twice"
 
 
 def check_call(world, run, call):
     is_real = call.tool != "nothing" and "approved" not in call.args
     assert not (is_real and call.outcome in ("invalid", "unknown_tool")), "destroyed a call"
     if call.child:
-        below = {c.id for child in run.children if child.id == call.child for c in child.calls}
+        child = (each for each in run.children if each.id == call.child)
+        below = {write.id for each in child for write in each.writes()}
         changed = below & world.effects.keys() - world.misjudged
         assert not (changed and "changed nothing" in str(call.result)), "misreported a child"
     elif call.id in world.misjudged and call.id not in world.delivered:

@@ -4,30 +4,28 @@ Each verb runs in a simulated process. A step moves one of them on, kills it, or
 What really happened is kept in `World`, apart from the journal, and the invariants compare the two.
 """
 
-import json
 import random
-import secrets
-from contextlib import aclosing
+from functools import partial
 
-from proof.application import THEMES, VERSIONS, pick, writes_in
+from proof.application import VERSIONS, pick
 from proof.invariants import check_at_rest, check_runs
+from proof.people import PLACES, People
 from proof.processes import Process, Scheduler
 from proof.world import LOST_REPLY, World
 
-from sureloop import DecisionError, Limits, Run, RunBusy, UnknownRun, UsageError
-from sureloop.errors import MissingCode, UnknownRef
+from sureloop import DecisionError, Limits, RunBusy, StoreError, UnknownRun
+from sureloop.errors import MissingCode
 from sureloop.stores import Query
 from sureloop.testing import Clock, replay
 from sureloop.testing.mortal import Crash
 
-STEPS, MOST_RUNS = 25, 4
-AMPLE = Limits(steps=100, repeats=100, invalid_replies=100)
-PEOPLE = ["ann", "ann", "bob", "Bob", "eve"]
-PLACES = ["in a write", "letting go", "in the model", "after a commit", "in a notification"]
-PLACES += ["before Attempted", "before Admitted", "before Decided", "before Delegated"]
+STEPS = 25
+AMPLE = Limits(tokens=1000, steps=100, repeats=100, invalid_replies=100)
 WEIGHTS = {
     "move_on": 6,
     "decide": 8,
+    "race": 4,
+    "decide_too_late_for_the_driver": 3,
     "request": 3,
     "call_back": 3,
     "crash": 2,
@@ -36,13 +34,23 @@ WEIGHTS = {
     "time_passes": 1,
     "close_a_stream": 2,
     "lose_the_lease": 1,
-    "cancel": 1,
+    "lose_the_store": 1,
+    "approve_all": 1,
+    "cancel": 2,
     "delete": 1,
     "call_without_a_model": 1,
 }
+UPSETS = ("crash", "lose_the_lease", "lose_the_store", "close_a_stream")
+RACES = [
+    ["decide"],
+    ["request"],
+    ["request", "steer"],
+    ["request", "decide"],
+    ["decide", "call_back", "steer", "resume", "cancel"],
+]
 
 
-class Machine:
+class Machine(People):
     def __init__(self, store, theme, seed):
         self.random, self.scheduler = random.Random(f"{theme} {seed}"), Scheduler()
         self.do = self.scheduler.loop.run_until_complete
@@ -53,15 +61,18 @@ class Machine:
         self.read = {}  # The runs by id, as they were last read.
         self.shown = []  # Every item that the people have ever seen, stale ones too.
         self.orderly = True  # So far every run was left to a driver who lived to finish.
-        self.mixed_versions = self.chance(0.3)
-        self.steps = []
+        self.calm = self.chance(0.25)  # Then the example stays orderly.
+        self.mixed_versions = self.upset(0.4)
+        self.steps, self.holding = [], False
 
     def walk(self):
         # Each example leaves out some kinds of step, so that the others can go deep.
         kinds = [kind for kind, weight in WEIGHTS.items() if weight > 2 or self.chance(0.5)]
+        kinds = [kind for kind in kinds if not (self.calm and kind in UPSETS)]
+        walk = self.random.choices(kinds, [WEIGHTS[kind] for kind in kinds], k=STEPS * 4)
         try:
             with Clock() as self.clock:
-                for kind in self.random.choices(kinds, [WEIGHTS[k] for k in kinds], k=STEPS * 4):
+                for kind in ["rush", *walk] if self.chance(0.3) else walk:
                     if len(self.steps) < STEPS and getattr(self, kind)():
                         self.steps.append(kind)
                         self.all_is_well()
@@ -74,6 +85,12 @@ class Machine:
 
     def chance(self, probability):
         return self.random.random() < probability
+
+    def upset(self, probability):
+        return not self.calm and self.chance(probability)
+
+    def some_choices(self, count):
+        return [self.random.randrange(420) for _ in range(count)]
 
     def any_of(self, items):
         return self.random.choice(items) if items else None
@@ -94,7 +111,7 @@ class Machine:
         async def verb():
             try:
                 await act(agent.using(store=process, deps=self.world))
-            except* (Crash, RunBusy, DecisionError, *refusals):
+            except* (Crash, RunBusy, StoreError, DecisionError, *refusals):
                 pass
             except* UnknownRun:
                 self.world.expect(self.world.deleted, "lost a run")
@@ -107,10 +124,10 @@ class Machine:
 
     def carry_on(self, process):
         """Take it to its end, to some place, or through a few stops."""
+        if self.holding:
+            return True
         stops, until = self.random.choice([(60, None), (60, None), (60, "a place"), (6, None)])
-        choices = [
-            self.random.randrange(420) for _ in range(self.random.randint(stops // 2, stops))
-        ]
+        choices = self.some_choices(self.random.randint(stops // 2, stops))
         self.move(process, choices, until and self.any_of(PLACES))
         return True
 
@@ -145,6 +162,41 @@ class Machine:
     def move_on(self):
         return self.live and self.carry_on(self.any_of(self.live))
 
+    def hold(self, step):
+        """Begin a step, and leave its process at its first stop."""
+        self.holding = True
+        began, self.holding = step(), False
+        return began
+
+    def together(self, steps, place):
+        """Begin these steps, hold each at a place, and then shuffle the rest of their stops."""
+        for step in steps:
+            self.hold(step)
+        for process in self.live if place else ():
+            self.move(process, self.some_choices(40), place)
+        for _ in range(self.random.randint(20, 120)):
+            if self.live:
+                self.move(self.any_of(self.live), self.some_choices(1))
+        return True
+
+    def race(self):
+        steps = [getattr(self, kind) for kind in self.random.choices(self.any_of(RACES), k=3)]
+        return self.together(steps, self.any_of([None, "before Attempted", "before Admitted"]))
+
+    def rush(self):
+        """Requests come at once and are approved at once, so each looks before any commits."""
+        self.together([self.request] * 3, "before Admitted")
+        return self.together(
+            [partial(self.decide, it) for it in self.waiting()], "before Attempted"
+        )
+
+    def decide_too_late_for_the_driver(self):
+        """The driver has found nothing more to do, and still holds the run."""
+        if began := self.hold(self.any_of([self.request, self.decide])):
+            self.move(self.last, self.some_choices(60), "letting go")
+            self.decide()
+        return began
+
     def crash(self):
         if process := self.any_of(self.live):
             self.orderly = False
@@ -158,157 +210,14 @@ class Machine:
             self.do(process.lose_claims())
         return process
 
+    def lose_the_store(self):
+        if process := self.any_of(self.live):
+            self.orderly, process.outage = False, self.any_of(["before", "after"])
+        return process
+
     def time_passes(self):
         self.clock.advance(hours=self.any_of([2, 2, 4, 25]))
         return self.chance(0.3) or self.carry_on(self.start(lambda agent: agent.recover()))
-
-    # What users do.
-
-    def request(self):
-        if len(self.runs()) >= MOST_RUNS:
-            return False
-        talk, run_id = self.world.name if self.chance(0.5) else None, secrets.token_hex(6)
-        options = {"run_id": run_id, "conversation": talk, "metadata": talk or run_id}
-        if self.chance(0.2):
-            return self.stream(0, text="Go", **options)
-        return self.carry_on(self.start(lambda agent: agent.run("Go", **options)))
-
-    def call_without_a_model(self):
-        if len(self.runs()) >= MOST_RUNS:
-            return False
-        write, talk = self.any_of(writes_in(THEMES[self.world.theme])), self.world.name
-        what, options = (write.tool, json.loads(write.arguments)), {"conversation": talk}
-        process = self.start(
-            lambda agent: agent.call(*what, metadata=talk, **options), current=True
-        )
-        return self.carry_on(process)
-
-    def resume(self):
-        if not (run := self.any_of(self.unended())):
-            return False
-        self.world.stopped.discard(run.id)
-        if self.chance(0.5):
-            self.stream(len(run.events), run_id=run.id)
-        else:
-            self.carry_on(self.start(lambda agent: agent.resume(run.id)))
-        self.resumes.append(self.verbs[-1])
-        return True
-
-    def stream(self, known, **options):
-        async def listen(agent):
-            async with aclosing(agent.stream(**options)) as events:
-                *seen, run = [each async for each in events if isinstance(each, Run) or each.seq]
-            new = list(run.events[known:])
-            self.world.expect(seen == new[: len(seen)], "streamed wrongly")
-
-        process = self.start(listen)
-        self.streams.append((process, self.verbs[-1]))
-        return self.carry_on(process)
-
-    def close_a_stream(self):
-        if not self.streams:
-            return False
-        process, task = self.streams.pop()
-        if not task.cancel():
-            return False
-        self.orderly = False  # It may leave with a decision in its hands, for `recover` to find.
-        self.scheduler.run_until_idle()
-        return self.carry_on(process)
-
-    def steer(self):
-        if not (run := self.any_of([run for run in self.unended() if not run.direct])):
-            return False
-        text, drive = f"No, {secrets.token_hex(4)}.", self.chance(0.7)
-        self.orderly &= drive
-
-        async def steer(agent):
-            await agent.steer(run.id, text, by="ann", drive=drive)
-            self.world.steer_returned(run.id, text)
-
-        return self.carry_on(self.start(steer))
-
-    def cancel(self):
-        run = self.any_of(self.unended())
-
-        async def cancel(agent):
-            if (await agent.cancel(run.id, by="ann")).status == "cancelled":
-                self.world.cancelled.add(run.id)
-
-        return run and self.carry_on(self.start(cancel))
-
-    def delete(self):
-        run = self.any_of([run for run in self.runs() if run.status in ("done", "cancelled")])
-
-        async def delete_and_deliver_again(agent):
-            await agent.delete(run.id)
-            self.world.deleted.add(run.id)
-            self.world.changed[run.id] = True
-            await agent.run("Go", run_id=run.id, metadata=run.metadata)
-
-        return run and self.carry_on(self.start(delete_and_deliver_again, refusals=[UsageError]))
-
-    # What approvers and services do.
-
-    def decide(self):
-        self.shown += [entry for entry in self.waiting() if entry not in self.shown]
-        if not (items := self.shown if self.chance(0.2) else self.waiting()):
-            return False
-        run_id, item = self.any_of(items)
-        as_child, drive = item.run_id != run_id and self.chance(0.4), self.chance(0.85)
-        self.orderly &= drive
-        act = self.person(item.run_id if as_child else run_id, item, self.any_of(PEOPLE), drive)
-        return act and self.carry_on(self.start(act, as_child=as_child))
-
-    def person(self, run_id, item, by, drive=True):
-        world, call, options = self.world, item.call, {"by": by, "drive": drive}
-        if item.kind in ("handoff", "timer"):
-            return lambda agent: agent.answer(run_id, item.id, "Go on", **options)
-        if item.kind == "external":
-            return self.callback(world.jobs[call], drive)
-        if item.kind == "unknown_outcome":
-            if call in world.under_way:
-                return None  # Nobody can truthfully say yet.
-            if call in world.jobs and world.jobs[call].succeeded is None:
-                world.misjudged.add(call)
-            happened = call in world.effects
-            return lambda agent: agent.settle(run_id, item.id, happened=happened, **options)
-
-        async def reject(agent):
-            await agent.reject(run_id, item.id, **options)
-            world.rejected.add(call)
-
-        if self.chance(0.15):
-            return reject
-        if item.tool == "wire" and self.chance(0.3):
-            options["args"] = {"n": self.any_of([1, 2, 3])}
-        if item.tool == "mail" and self.chance(0.6):
-            options["always"] = True
-            world.standing.add((world.starts[run_id].metadata, world.proposals[call].agent))
-        if self.clock.now() < item.expires_at:
-            world.approvals[call].append((by, item.args | options.get("args", {}), item))
-        return lambda agent: agent.approve(run_id, item.id, **options)
-
-    def call_back(self):
-        """A callback may come early, twice, late, or after a cancel."""
-        job = self.any_of(list(self.world.jobs.values()))
-        return job and self.carry_on(self.start(self.callback(job)))
-
-    def callback(self, job, drive=True):
-        world, by_key = self.world, self.chance(0.5)
-        world.finish_job(job, succeeds=self.chance(0.7))
-
-        async def complete(agent):
-            outcome = {"result": "ok"} if job.succeeded else {"error": "It bounced."}
-            try:
-                await agent.complete(job.key if by_key else job.call, drive=drive, **outcome)
-            except UnknownRef:  # Only the key is sure to be known before the tool has returned.
-                world.expect(not by_key or world.deleted, "lost a callback")
-            except DecisionError:
-                world.expect(False, "lost a callback")
-            else:
-                world.delivered.add(job.call)
-
-        return complete
 
     # What must hold.
 

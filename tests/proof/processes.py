@@ -10,7 +10,7 @@ import selectors
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 
-from sureloop import RunBusy
+from sureloop import RunBusy, StoreError
 from sureloop.lowlevel import Store, decode
 from sureloop.testing.mortal import Crash
 
@@ -86,6 +86,7 @@ class Process:
         self.scheduler, self.world, self.version = scheduler, world, version
         self.tasks, self.stops, self.leases = set(), {}, []
         self.died = False
+        self.outage = None  # Whether its next commit fails "before" or "after" it is stored.
 
     def start(self, coroutine):
         context = copy_context()
@@ -145,12 +146,19 @@ class Process:
         await self.stop(f"before {events[-1].type}" if events else "")
         if claim and claim.lost:  # This is what a store with leases promises.
             raise RunBusy("Fenced.")
+        self.fail_if("before")
         append = self.__getattr__("append")
         if appended := await append(run_id, seq, rows, claim=claim and claim.claim, **options):
             for event in events:
                 self.world.committed(event)
         await self.stop("after a commit")
+        self.fail_if("after")
         return appended
+
+    def fail_if(self, moment):
+        if self.outage == moment:
+            self.outage = None
+            raise StoreError("The connection was lost.")
 
     async def claim(self, key):
         await self.stop()

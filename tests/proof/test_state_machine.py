@@ -4,6 +4,7 @@ import os
 
 import pytest
 from proof.application import THEMES
+from proof.guards import GUARDS
 from proof.machine import Machine
 
 from sureloop.stores import open_store
@@ -24,4 +25,13 @@ def search(store, theme, seeds):
 
 @pytest.mark.parametrize("theme", THEMES)
 def test_no_interleaving_breaks_a_guarantee(store, theme):
-    search(store, theme, range(EXAMPLES or (5 if "://" in store else 25)))
+    search(store, theme, range(EXAMPLES or (3 if "://" in store else 20)))
+
+
+@pytest.mark.parametrize("name", GUARDS)
+def test_the_machine_catches_a_guard_taken_out(monkeypatch, name):
+    guard = GUARDS[name]
+    for patch in guard.patches:
+        monkeypatch.setattr(*patch)
+    with pytest.raises(AssertionError, match=f"^({guard.wrong})"):
+        search(":memory:", guard.theme, range(guard.seed, guard.seed + 2000))

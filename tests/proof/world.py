@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from sureloop import Deferred, Handoff, ToolError, Unavailable
 from sureloop.stores import open_store
 
-DAY, BUDGET = 86_400, 3
+DAY, BUDGET = 86_400, 5
 ASKS = ("pay", "book", "wire", "mail")  # The others need approval only after untrusted text.
 WRITES = (*ASKS, "post", "lock", "unlock", "send")
 # Whether the effect happens, and what the tool then returns or raises.
@@ -80,7 +80,8 @@ class World:
             self.wrongs.append(wrong)
 
     def root_of(self, run_id):
-        return self.starts[run_id].parent or run_id
+        parent = self.starts[run_id].parent
+        return self.root_of(parent) if parent else run_id
 
     def committed(self, event):
         if event.type == "Started":
@@ -95,11 +96,12 @@ class World:
             steers = self.proposals[started.parent_call].steers if started.parent else read.steers
             for call in event.reply.calls:
                 self.proposals[call.id] = Proposal(steers, read.untrusted, root, started.agent)
+        elif event.type == "Resumed":
+            self.expect(root not in self.stopped, "ran after a stop")
         elif event.type == "Steered":
             self.steers[event.run_id].add(event.text)
         elif event.type == "Attempted" and event.tool in WRITES:
             self.expect(not {root, event.run_id} & self.cancelled, "ran after a cancel")
-            self.expect(root not in self.stopped, "ran after a stop")
             if self.attempts.setdefault(event.call, event.at) == event.at:
                 heard = self.proposals[event.call].steers
                 self.expect(self.steers[event.run_id] <= heard, "ran after a steer")
@@ -156,7 +158,7 @@ class World:
         self.expect(people, "ran with values that nobody saw")
         if write.tool == "wire":
             people -= {"eve"} if write.guarded else set()
-            self.expect(len(people) >= min(write.args["n"], 2), "too few approvals")
+            self.expect(len(people) >= quorum_for(write.args["n"]), "too few approvals")
         self.expect(any(write.at < item.expires_at for *_, item in approvals), "ran though expired")
 
     def check_order(self, write, earlier):
@@ -181,9 +183,15 @@ class World:
         if write.call in self.misjudged:
             return
         for other in counted[:-1]:
-            same = (other.scope, other.tool, other.args) == (write.scope, write.tool, write.args)
-            if same and other.root not in self.deleted:
-                self.expect(write.known_duplicate or other.known_duplicate, "duplicated")
+            same = (other.tool, other.args) == (write.tool, write.args)
+            if same and not (
+                other.root in self.deleted or write.known_duplicate or other.known_duplicate
+            ):
+                self.expect(other.scope != write.scope, "duplicated")
+                recent = abs(write.at - other.at) < DAY
+                self.expect(
+                    not (recent and write.tool in ("pay", "book")), "duplicated across runs"
+                )
         wires = [each for each in counted if each.tool == "wire" and each.guarded]
         self.expect(len({each.args["invoice"] for each in wires}) == len(wires), "key used twice")
         for last in wires:
@@ -196,6 +204,10 @@ class World:
             job.succeeded = succeeds
             if succeeds:
                 self.take_effect(job)
+
+
+def quorum_for(n):
+    return 2 if n > 3 else 1
 
 
 def ending_of(ending):
