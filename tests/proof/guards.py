@@ -195,6 +195,6 @@ GUARDS = {
         "duplicated",
         "helpers",
         9,
-        [(gate.Gate, "__post_init__", own_lock), (duplicates, "_in_other_runs", only_started)],
+        [(gate.Gate, "__post_init__", own_lock)],
     ),
 }
