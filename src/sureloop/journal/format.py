@@ -38,12 +38,15 @@ def encode(event: ev.Event) -> str:
 def decode(row: str, run_id: str, seq: int) -> ev.Event:
     data = loads(row)
     data["run_id"], data["seq"] = run_id, seq
-    return from_dict(data)
+    return _event_of(data)
 
 
 def from_dict(data: dict[str, Any]) -> ev.Event:
     """Read what `Event.to_dict` made, in this format or an older one."""
-    data = dict(data)
+    return _event_of(dict(data))
+
+
+def _event_of(data: dict[str, Any]) -> ev.Event:
     for old, new in _RENAMED_IN_FORMAT_2.items():
         if old in data:
             data[new] = data.pop(old)

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -98,13 +98,15 @@ class Journal:
         if self.staged:  # Their commit will meet whatever was missed.
             return False
         missed = rows[1:] if known else rows
-        for seq, row in enumerate(missed, known + 1):
-            try:
+        changed: dict[CallState, None] = {}
+        try:
+            for seq, row in enumerate(missed, known + 1):
                 event = decode(row, self.run_id, seq)
-                self._apply(event)
-            except (ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
-                raise self._unreadable(seq, error) from None
-            self.overtaken |= isinstance(event, ev.Resumed)
+                changed.update(dict.fromkeys(self.state.apply(event)))
+                self.overtaken |= isinstance(event, ev.Resumed)
+            self._note_changed(changed)
+        except (ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
+            raise self._unreadable(seq, error) from None
         if missed:
             self._count_as_committed()
         return bool(missed)
@@ -175,7 +177,7 @@ class Journal:
         if self.clock_zero is not None:
             fill_in(event, "elapsed", math.ceil((time.monotonic() - self.clock_zero) * 1e4) / 1e4)
         self.staged.append(event)
-        self._apply(event)
+        self._note_changed(self.state.apply(event))
         self._reservations += index.event_reservations(event, self.state.started, self.keys)
         return True
 
@@ -260,8 +262,8 @@ class Journal:
             self.unsynced = not durable and (self.unsynced or not sync)
         return committed
 
-    def _apply(self, event: ev.Event) -> None:
-        for call in self.state.apply(event):
+    def _note_changed(self, calls: Iterable[CallState]) -> None:
+        for call in calls:
             self._changed_calls[call.id] = call
             if index.is_looked_up(call):
                 self._unlisted_calls.pop(call.id, None)
@@ -284,10 +286,9 @@ class Journal:
         """Take back the staged events, whose commit has failed."""
         if self.staged:
             committed = self.state.events[: -len(self.staged)]
-            self.state.refold(())
+            self.state.refold(committed)
             self._unlisted_calls = {}
-            for event in committed:
-                self._apply(event)
+            self._note_changed(self.state.calls.values())
             self._count_as_committed()
         for event in keep_staged:
             self._stage(event)
