@@ -7,7 +7,7 @@ from core.kit import Shop, outcomes, told
 
 from sureloop import Agent, DecisionError, Limits, UsageError, clock, tool
 from sureloop.models import ModelError, Planner, Reply, Usage
-from sureloop.testing import call
+from sureloop.testing import Scripted, call
 
 A, ASK = call("refund", order="A"), call("billing", request="Refund A")
 
@@ -145,3 +145,26 @@ async def test_a_childs_approval_expires_though_its_parent_is_out_of_time(monkey
     (run,) = await parent.recover()
     assert (run.reason, outcomes(run.children[0])) == ("seconds", ["expired"])
     assert await parent.due() == []
+
+
+async def test_a_childs_call_that_is_approved_just_as_it_comes_to_rest_still_runs(store):
+    sent = []
+
+    @tool(effect="write")
+    async def send(to: str) -> str:
+        """Send a letter."""
+        sent.append(to)
+        return "Sent."
+
+    async def approve_the_second(event):
+        if event.type == "Finished" and sent == ["ann"]:
+            await parent.approve(run.id, run.pending[1].id, by="bob", drive=False)
+
+    script = Scripted([call("send", to="ann"), call("send", to="cy")], "Both are sent.")
+    child = Agent("post", model=script, tools=[send], on_event=approve_the_second)
+    model = Scripted(call("post", request="go"), "end")
+    parent = Agent("office", model=model, tools=[child.as_tool("Post.")], store=store)
+    run = await parent.run("go")
+    after = await parent.approve(run.id, run.pending[0].id, by="bob")
+    assert sent == ["ann", "cy"]
+    assert (after.status, after.children[0].status) == ("done", "done")

@@ -36,6 +36,8 @@ async def delegate(driver: Driver, call: CallState) -> None:
         await driver.drive_child(agent, journal, limits, new, driver)
         await family.note_child(driver.journal, call)
     driver.gate.check_interrupted()
+    if call.delegated and call.delegated.child_seq > len(child.events):
+        return None  # Somebody has just changed the child, so the loop must read it again.
     if call.items or child.status == "running":
         return None  # Until its writes in doubt are settled, nobody can say what it did.
     if isinstance(child.ended, Answered):
