@@ -84,8 +84,8 @@ def _after_a_guess(request: Request, last: Results) -> Nudge | None:
         return None  # Something else came between, such as a file or more words from the user.
     key = next(filter(None, (_guessed_key(c, request) for c in calls if c.step == 1)), None)
     found = [call for call in calls if _found_something(call)]
-    # A write that follows a read in one reply was written without the read's result.
-    too_early = steps == 1 and calls[0] in found and any(c.effect != "read" for c in calls)
+    # A failed call that follows a read in one reply was written without the read's result.
+    too_early = steps == 1 and calls[0] in found and any(c.outcome != "ok" for c in calls)
     if (key or too_early) and found and found[0].step == steps:
         ids = {call.id for call in calls if call in found or call.outcome == "denied"}
         known = [f"Known: {result.text}" for result in last.results if result.call.id in ids]
