@@ -240,6 +240,7 @@ def test_back_puts_no_text_in_another_runs_box(tab, agent, store):
         agent.run_sync(ask("ask_person", question=question))
     page = tab()
     page.get_by_label("Your answer").first.fill("Red")
+    expect(page.get_by_role("button", name="Answer").first).to_be_enabled()
     page.keyboard.press("Enter")
     expect(page.locator(".item").first).to_contain_text("Answered by boss")
     page.get_by_role("link", name="Runs").click()
@@ -255,6 +256,8 @@ def test_after_a_restart_a_sign_in_returns_to_the_page_with_what_was_typed(brows
         page.goto(f"{url}/runs/{run.id}")  # A shared link.
         page.get_by_label("Token").fill(first.token)
         page.keyboard.press("Enter")
+        expect(page.get_by_label("Your answer")).to_be_visible()
+        page.wait_for_load_state()
         page.get_by_label("Your answer").fill("The red one")
     expect(page.locator("#offline")).to_be_visible()
     with serving(second, port=int(url.rpartition(":")[2])):

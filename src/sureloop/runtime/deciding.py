@@ -30,10 +30,16 @@ async def decide(
         if owner not in gates:
             await family.follow_parents(owner)
         call = owner.state.items[item]
-        # A tool server is asked only if that matters, so that people can decide while it is away.
+        # People can decide while a tool server is away, unless the decision needs its tool.
         plain = call.waiting and not (choice.edit or choice.always or _is_guarded(call))
         if owner not in gates or (gates[owner].toolbox.toolsets and not plain):
-            gates[owner] = await _gate(owner_agent, owner, list_tools=not plain)
+            try:
+                list_tools = not plain or choice.decision == "approved"  # It may have changed.
+                gates[owner] = await _gate(owner_agent, owner, list_tools)
+            except DecisionError:
+                if not plain:
+                    raise
+                gates[owner] = await _gate(owner_agent, owner, list_tools=False)
         checked.setdefault(owner, []).append(
             await decisions.check_choice(gates[owner], item, choice)
         )
