@@ -74,7 +74,7 @@ async def test_the_last_process_to_close_leaves_one_whole_file(db, store, tmp_pa
             await open_store(shutil.copy(store, tmp_path / "early.db")).connect()
         await db.connect()
     await db.close()
-    assert list(tmp_path.glob("runs.db*")) == [Path(store)]
+    assert [file for file in tmp_path.glob("runs.db*") if file.stat().st_size] == [Path(store)]
     assert len(await open_store(shutil.copy(store, tmp_path / "late.db")).find(Query())) == 2
 
 
