@@ -88,7 +88,7 @@ class Trial:
         os.environ["TEMPORAL_ADDRESS"] = os.environ["SURELOOP_TEST_TEMPORAL"]
         self.fleet = Fleet(queue=secrets.token_hex(4))
         self.workers, self.faults = [], Counter()
-        self.cpu = None
+        self.workers_started, self.cpu = 0, None
         self.decisions = {}  # Those that the store acknowledged, by run.
         self.callbacks = Counter()  # The same, counted by run.
 
@@ -96,7 +96,16 @@ class Trial:
         command = ["worker", f"{__file__}:agent", "--queue", self.fleet.queue]
         sureloop = Path(sys.executable).with_name("sureloop")
         log = self.options.log
-        return await asyncio.create_subprocess_exec(sureloop, *command, stdout=log, stderr=log)
+        worker = await asyncio.create_subprocess_exec(sureloop, *command, stdout=log, stderr=log)
+        self.workers_started += 1
+        return worker
+
+    async def until_workers_are_up(self):
+        """A worker exits if the database is down as it starts, so the next fault waits for this."""
+        log = Path(self.options.log.name)
+        while log.read_text().count("Working for") < self.workers_started:
+            assert all(worker.returncode is None for worker in self.workers), log.read_text()
+            await asyncio.sleep(0.1)
 
     def cpu_seconds(self):
         stats = (Path(f"/proc/{worker.pid}/stat").read_text().split() for worker in self.workers)
@@ -149,6 +158,7 @@ class Trial:
                     self.workers[n].kill()
                     await self.workers[n].wait()
                     self.workers[n] = await self.start_worker()
+                    await self.until_workers_are_up()
                 elif fault == "freeze":
                     frozen, worker = n, self.workers[n]
                     worker.send_signal(signal.SIGSTOP)
@@ -164,9 +174,7 @@ class Trial:
             sys.exit("The store must be empty. Run this under scripts/with-services.")
         self.workers = [await self.start_worker() for _ in range(WORKERS)]
         try:
-            while Path(self.options.log.name).read_text().count("Working for") < WORKERS:
-                assert all(worker.returncode is None for worker in self.workers)
-                await asyncio.sleep(0.1)
+            await self.until_workers_are_up()
             began, cpu = time.monotonic(), self.cpu_seconds() if self.options.calm else 0
             async with asyncio.TaskGroup() as group:
                 submitting = group.create_task(self.submit())
