@@ -5,6 +5,7 @@ import asyncio
 import gc
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -380,10 +381,10 @@ def command_seconds(words):
     return sorted(times)[1]
 
 
-def measure(work, url, size):
-    """The median wall time of three tries, each on a new store."""
+def measure(work, url, size, tries):
+    """The median wall time of the tries, each on a new store."""
     times = []
-    for _ in range(3):
+    for _ in range(tries):
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SURELOOP_STORE"] = f"{folder}/runs.db"
             steps = work(url, size)
@@ -391,13 +392,15 @@ def measure(work, url, size):
             began = time.perf_counter()
             next(steps, None)
             times.append(time.perf_counter() - began)
-    return sorted(times)[1]
+    return statistics.median(times)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=json.dumps([*JOBS, "full_store"]))
-    chosen = parser.parse_args().jobs or [*JOBS, "full_store"]
+    parser.add_argument("--tries", type=int, default=3)
+    options = parser.parse_args()
+    chosen = options.jobs or [*JOBS, "full_store"]
     if "full_store" in chosen:  # First, since it reports this process's memory.
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SURELOOP_STORE"] = f"{folder}/runs.db"
@@ -405,7 +408,7 @@ def main():
     print("\n| Work | Size | Time | Ten times the size |\n|---|---:|---:|---:|")
     with serving() as url:
         for title, size, work in (JOBS[name] for name in chosen if name in JOBS):
-            small, large = (1000 * measure(work, url, n) for n in (size, 10 * size))
+            small, large = (1000 * measure(work, url, n, options.tries) for n in (size, 10 * size))
             print(f"| {title} | {size:,} | {small:,.0f} ms | {large:,.0f} ms |", flush=True)
 
 
