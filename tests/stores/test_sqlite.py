@@ -1,6 +1,7 @@
 """The files of a SQLite store, and a process that is short of threads or descriptors."""
 
 import asyncio
+import contextlib
 import os
 import random
 import resource
@@ -9,6 +10,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -180,3 +182,16 @@ async def test_a_store_in_memory_does_all_the_same(tmp_path):
     assert ids(await db.calls(CallQuery(text="paid"))) == ["c"]
     await db.delete(["r"])
     assert (await db.read("r"), await open_store(tmp_path / "kept.db").read("r")) == ([], ["a"])
+
+
+async def test_a_busy_event_loop_is_not_taken_for_a_locked_store(db, store, monkeypatch):
+    monkeypatch.setattr(sqlite, "LOCKED_SECONDS", 0.2)
+    await db.connect()
+    with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        adding = asyncio.create_task(add(db, "r", 1, "a"))
+        await asyncio.sleep(0)
+        time.sleep(0.4)
+        await asyncio.sleep(0.01)
+        other.execute("COMMIT")
+        assert await adding

@@ -165,7 +165,9 @@ class SQLiteStore(SQLStore):
     def _index_queue(self) -> None:
         def batch(db: Connection) -> bool:
             db.execute("PRAGMA busy_timeout = 1000")
-            with transaction(db):
+            # The event loops wait for this short batch. If thousands of runs kept retrying
+            # instead, they would starve this thread of the interpreter while it holds the store.
+            with transaction(db), self._mutex if self.place != MEMORY else contextlib.nullcontext():
                 return sqlite_search.index_batch(db)
 
         try:
@@ -226,16 +228,15 @@ class SQLiteStore(SQLStore):
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Wait out other writers without holding up the event loop."""
-        began, failures = time.monotonic(), 0
+        waited, failures = 0.0, 0  # Time in which the event loop was busy does not count.
         while True:
             try:
                 return await attempt()
             except (sqlite3.Error, OSError) as error:
-                waited = time.monotonic() - began
                 if code_of(error) != sqlite3.SQLITE_BUSY or waited > LOCKED_SECONDS:
                     raise unusable(self.place, error) from None
-            await asyncio.sleep(clock.backoff(failures // 3, 0.001, 0.03))
-            failures += 1
+            await asyncio.sleep(pause := clock.backoff(failures // 3, 0.001, 0.03))
+            waited, failures = waited + pause, failures + 1
 
     def _open(self) -> Database:
         """Only a holder of `_bulk` may find the store closed."""
