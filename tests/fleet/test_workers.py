@@ -325,7 +325,7 @@ def test_an_unknown_namespace_is_one_message(site, monkeypatch):
 def test_every_guarantee_holds_while_workers_and_the_database_fail():
     small = [
         "--runs",
-        "40",
+        "90",
         "--rate",
         "3",
         "--lease",

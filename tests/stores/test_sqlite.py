@@ -1,7 +1,6 @@
 """The files of a SQLite store, and a process that is short of threads or descriptors."""
 
 import asyncio
-import contextlib
 import os
 import random
 import resource
@@ -187,7 +186,7 @@ async def test_a_store_in_memory_does_all_the_same(tmp_path):
 async def test_a_busy_event_loop_is_not_taken_for_a_locked_store(db, store, monkeypatch):
     monkeypatch.setattr(sqlite, "LOCKED_SECONDS", 0.2)
     await db.connect()
-    with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as other:
+    with closing(sqlite3.connect(store, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
         adding = asyncio.create_task(add(db, "r", 1, "a"))
         await asyncio.sleep(0)
