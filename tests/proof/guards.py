@@ -5,7 +5,7 @@ import secrets
 from dataclasses import replace
 from typing import NamedTuple
 
-from sureloop.gate import checks, decisions, duplicates, execute, gate
+from sureloop.gate import checks, decisions, duplicates, execute, gate, versions
 from sureloop.journal import call, family, index, state
 from sureloop.runtime import children, conversations, driving, notifications, recovery
 from sureloop.tools.schema import TypedSchema
@@ -112,7 +112,7 @@ GUARDS = {
         "stranded", "writes", 22, [(driving, "_decided_meanwhile", returning(None))]
     ),
     "older code leaves a call alone": Guard(
-        "destroyed a call", "writes", 11, [(checks, "missing_code", lambda *_: None)]
+        "destroyed a call", "writes", 11, [(versions, "missing_code", lambda *_: None)]
     ),
     "duplicates": Guard("duplicated", "repeats", 0, [(duplicates, "in_family", returning(None))]),
     "the newer of two simultaneous duplicates is marked": Guard(

@@ -13,7 +13,7 @@ from sureloop import clock
 from sureloop.arguments import plain_json
 from sureloop.errors import DecisionError, InvalidResult, RunBusy
 from sureloop.events import Admitted, Decided, Decision, Event, Proposed, Wait
-from sureloop.gate import checks
+from sureloop.gate import checks, versions
 from sureloop.gate.checks import Refused, Review
 from sureloop.gate.execute import Execution
 from sureloop.gate.gate import Gate
@@ -68,7 +68,7 @@ class Checked:
 async def check_choice(gate: Gate, item: str, choice: Choice) -> Checked:
     """Run the application's functions that bear on a decision. This records nothing."""
     call = gate.state.items[item]
-    lacking = checks.missing_code(gate, call) if call.open or call.waiting else None
+    lacking = versions.missing_code(gate, call) if call.open or call.waiting else None
     if choice.decision == "rejected" and lacking and call.tool not in gate.toolbox.tools:
         return Checked(call, item, choice, lacks_code=True)  # Or nobody could ever close it.
     if choice.decision == "approved" and lacking and call.stage == "approval":
@@ -281,7 +281,7 @@ async def complete(gate: Gate, call: CallState, result: Any, error: str | None) 
         result = plain_json("result", result)
         finished = execution.finished("ok", result, None, took_effect=execution.write or None)
     else:
-        checks.require_code(gate, call)
+        versions.require_code(gate, call)
         finished = execution.checked(result)
         if finished.outcome != "ok":  # Unlike a tool that has returned, the caller can try again.
             raise InvalidResult(

@@ -27,8 +27,9 @@ from sureloop.errors import (
 )
 from sureloop.events import Attempted, Effect, Finished, HandedOff, Outcome, Retrying, Suspended
 from sureloop.files import File
-from sureloop.gate.checks import Refused, Review, admission, require_code, review_of, run_checks
+from sureloop.gate.checks import Refused, Review, admission, review_of, run_checks
 from sureloop.gate.gate import Gate, TimedOut
+from sureloop.gate.versions import require_code
 from sureloop.journal import family
 from sureloop.journal.call import IN_DOUBT, CallState
 from sureloop.journal.journal import Journal

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from sureloop.events import Answered, Finished, Outcome, Started
-from sureloop.gate.checks import require_code
+from sureloop.gate.versions import require_code
 from sureloop.journal import family
 from sureloop.journal.call import CallState
 from sureloop.journal.journal import Journal

@@ -18,8 +18,8 @@ from sureloop.concurrency import Protected, own_threads
 from sureloop.errors import MissingCode, RunBusy, Unavailable, UsageError, describe, log, safe_text
 from sureloop.events import Cancelled, Configured, Event, Halted, Proposed, Resumed, Started
 from sureloop.files import File
-from sureloop.gate.checks import require_code
 from sureloop.gate.gate import Gate, Interrupted
+from sureloop.gate.versions import require_code
 from sureloop.journal import family
 from sureloop.journal.journal import Journal, claim_key
 from sureloop.journal.observers import guarded
