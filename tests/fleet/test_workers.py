@@ -195,8 +195,14 @@ async def test_a_worker_with_older_code_leaves_a_run_alone_and_backs_off(site, w
     older = site.worker(agent="older")
     for _ in range(3):
         assert "lacks the tool refund" in await asyncio.to_thread(older.stderr.readline)
-    [activity] = (await (await site.workflow(run)).describe()).raw_description.pending_activities
-    assert activity.current_retry_interval.seconds >= 2
+    workflow = await site.workflow(run)
+
+    async def backs_off():
+        """Temporal shows the interval only between two attempts."""
+        activities = (await workflow.describe()).raw_description.pending_activities
+        return any(each.current_retry_interval.seconds >= 2 for each in activities)
+
+    await until(backs_off)
     assert await site.agent.get(run.id) == run
     older.terminate()
     site.worker()
