@@ -219,7 +219,8 @@ async def _drive_once(
             journal.overtaken = False  # Whoever resumed the run before this claim is no rival.
             if state.ended or not (created or _has_work(agent, journal, order)):
                 return
-            journal.clock_zero = began - state.seconds
+            # Counting a new run's first commit twice would end a child just before its parent.
+            journal.clock_zero = began if created else began - state.seconds
             deadline = journal.clock_zero + order.limits.get("seconds", state.limits.seconds)
             lock = parent.gate.lock if parent else asyncio.Lock()
             gate = Gate(journal, agent.toolbox, agent.deps, deadline, leaving, lock)
