@@ -193,29 +193,14 @@ def _resolve(results: list[tuple["asyncio.Future[Any]", Any]]) -> None:
             future.set_result(result)
 
 
-async def invoke(
-    function: Callable[..., Any], *args: Any, late: Callable[[Any], object] | None = None
-) -> Any:
-    """Call a user's function, sync or async, without blocking the event loop.
-
-    A thread cannot be cancelled. If it returns after the caller gave up, `late` gets its value.
-    """
+async def invoke(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a user's function, sync or async, without blocking the event loop."""
     if inspect.iscoroutinefunction(function):
         return await function(*args)
     thread = in_thread(function, *args)
-
-    def hand_on(_: object) -> None:
-        # An awaitable is work not yet done, rather than a result.
-        if late and not thread.exception() and not inspect.isawaitable(thread.result()):
-            late(thread.result())
-
     ended = asyncio.get_running_loop().create_future()
     thread.add_done_callback(lambda _: resolve_all([(ended, None)]))
-    try:
-        await ended
-    except asyncio.CancelledError:
-        thread.add_done_callback(hand_on)
-        raise
+    await ended
     value = thread.result()
     return await value if inspect.isawaitable(value) else value
 

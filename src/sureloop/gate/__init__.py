@@ -9,4 +9,5 @@ waits for decisions on it, and executes it. Read the files in this order:
     execute.py      recording the intent, calling the tool, and recording what came of it
     decisions.py    what people decide, and results that arrive by callback
     gate.py         what those need of a run: its journal, its tools and its deadline
+    jobs.py         running a tool or a check so that the gate can stop waiting for it
 """

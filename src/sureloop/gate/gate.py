@@ -6,11 +6,11 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from sureloop import clock
-from sureloop.concurrency import Protected, invoke
 from sureloop.errors import StoreError
+from sureloop.gate.jobs import Job, Returned
 from sureloop.journal.call import CallState
 from sureloop.journal.journal import Journal
 from sureloop.tools import Context
@@ -23,13 +23,6 @@ Sources = dict[str, str | None]
 
 class Interrupted(Exception):
     """The deadline, a cancel or the caller's leaving cut a step short. Nothing is lost by it."""
-
-
-class Returned(NamedTuple):
-    """What a function returned, or else what it raised."""
-
-    value: Any = None
-    error: BaseException | None = None
 
 
 @dataclass(eq=False)
@@ -113,29 +106,25 @@ class Gate:
         if not late:
             self.check_interrupted()
         until = min(time.monotonic() + timeout, self.deadline)
-        # It gets a task of its own, so that it can be left behind if it ignores being cancelled.
-        work = _returned(function, args, late)
-        task = Protected(work) if late else asyncio.create_task(work)
-        wakers: list[asyncio.Future[Any]] = (
-            [task] if late or not self.leaving else [task, self.leaving]
-        )
+        job = Job(function, args, late)
         try:
-            await asyncio.sleep(0)  # A function that awaits nothing is done by now.
-            while not task.done() and (left := until - time.monotonic()) > 0:
-                first = asyncio.FIRST_COMPLETED
-                await asyncio.wait(wakers, timeout=min(left, POLL_SECONDS), return_when=first)
-                if not (task.done() or late):
+            while True:
+                left = until - time.monotonic()
+                await job.wait(min(left, POLL_SECONDS), None if late else self.leaving)
+                if job.returned or time.monotonic() >= until:
+                    break
+                if not late:
                     await self._poll()
-            if task.done() and not task.cancelled():
-                if isinstance(task.result().error, asyncio.CancelledError) and not late:
-                    self.check_interrupted()  # The event loop may be shutting down.
-                return task.result()
         finally:
-            if task.cancel() and late:
-                task.add_done_callback(lambda _: _hand_on(task, late))
-        if not late or self.out_of_time:
+            job.abandon()
+        returned = job.returned or Returned(error=TimedOut())
+        if isinstance(returned.error, KeyboardInterrupt):
+            raise returned.error
+        if not job.returned and (self.out_of_time or not late):
             self.check_interrupted()
-        return Returned(error=TimedOut())
+        elif isinstance(returned.error, asyncio.CancelledError) and not late:
+            self.check_interrupted()  # The event loop may be shutting down.
+        return returned
 
     async def _poll(self) -> None:
         self.check_interrupted()
@@ -149,19 +138,3 @@ class Gate:
 
 class TimedOut(TimeoutError):
     """The gate stopped waiting, so the function may still be running."""
-
-
-async def _returned(
-    function: Callable[..., Any], args: tuple[Any, ...], late: Callable[[Any], object] | None
-) -> Returned:
-    try:
-        return Returned(await invoke(function, *args, late=late))
-    except (KeyboardInterrupt, GeneratorExit):
-        raise
-    except BaseException as error:  # SystemExit too: whatever a tool does ends as a status.
-        return Returned(error=error)
-
-
-def _hand_on(task: "asyncio.Task[Returned]", late: Callable[[Any], object]) -> None:
-    if not task.cancelled() and not task.exception() and task.result().error is None:
-        late(task.result().value)
