@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 
 _CONTAINERS = (dict, list)
+_ORIGINAL = "_original_"  # Under this prefix, a field that is copied on reading gives no copy.
 
 
 def copy_json(value: Any) -> Any:
@@ -32,14 +33,15 @@ def copied_on_read(*names: str) -> Callable[[type[T]], type[T]]:
 
     def decorate(cls: type[T]) -> type[T]:
         for name in names:
-            setattr(cls, name, guard(getattr(cls, name)))
+            setattr(cls, _ORIGINAL + name, slot := getattr(cls, name))
+            setattr(cls, name, guard(slot))
         return cls
 
     return decorate
 
 
 def values_of(value: Any) -> dict[str, Any]:
-    """The fields of a dataclass, by name."""
+    """The fields of a dataclass by name, for encoding. They are no copies, so change none."""
     names, get_all = _field_getter(value.__class__)
     return dict(zip(names, get_all(value), strict=False))
 
@@ -47,8 +49,9 @@ def values_of(value: Any) -> dict[str, Any]:
 @cache
 def _field_getter(cls: Any) -> tuple[list[str], Callable[[Any], tuple[Any, ...]]]:
     names = [each.name for each in fields(cls)]
+    slots = [_ORIGINAL + name if hasattr(cls, _ORIGINAL + name) else name for name in names]
     # With one name alone, `attrgetter` would give no tuple.
-    return names, attrgetter(*names, "__class__", "__class__")
+    return names, attrgetter(*slots, "__class__", "__class__")
 
 
 class Encodable:

@@ -1,6 +1,7 @@
 """The files of a SQLite store, and a process that is short of threads or descriptors."""
 
 import asyncio
+import gc
 import os
 import random
 import resource
@@ -107,6 +108,7 @@ async def test_it_works_when_no_thread_can_be_started(db, monkeypatch):
 
 @contextmanager
 def no_free_descriptor():
+    gc.collect()  # Or the stores of earlier tests could free descriptors at any moment.
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     with ExitStack() as held:
         held.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)

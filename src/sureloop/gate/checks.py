@@ -7,7 +7,7 @@ by raising `Refused`, or notes what it found in the `Review`.
 
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -71,6 +71,9 @@ class Review:
     @property
     def write(self) -> bool:
         return self.tool.effect != "read" or self.call.effect not in (None, "read")
+
+    def as_write(self) -> duplicates.Write:
+        return duplicates.Write(self.call, self.fingerprints, self.exact, self.arguments)
 
     async def untrusted(self) -> bool:
         if self._untrusted is None:
@@ -148,8 +151,7 @@ async def not_repeated(review: Review) -> None:
         review.fingerprints = tuple(found)
     if tool.repeatable or (admitted and admitted.duplicate_of):  # The approver was told.
         return
-    write = duplicates.Write(review.call, review.fingerprints, review.exact, review.arguments)
-    review.duplicate = await duplicates.in_family(review.gate, write)
+    review.duplicate = await duplicates.in_family(review.gate, review.as_write())
     if (duplicate := review.duplicate) and duplicate.repeats:
         done = "already took effect" if duplicate.call.took_effect else "is waiting or under way"
         text, detail = f"Not run again: the same call {done}.", f"same as {duplicate.call.id}"
@@ -202,8 +204,7 @@ async def approved(review: Review) -> None:
     if review.write and not (
         tool.repeatable or review.duplicate or (admitted and admitted.duplicate_of)
     ):
-        write = duplicates.Write(review.call, review.fingerprints, review.exact, review.arguments)
-        review.duplicate = await duplicates.of_same_user(gate, write)
+        review.duplicate = await duplicates.of_same_user(gate, review.as_write())
     review.quorum = await review.ask(rule.quorum, is_quorum)
     if rule.standing and review.quorum == 1 and not (must_ask or review.duplicate):
         review.standing_by = await _standing_approver(review)
@@ -287,8 +288,9 @@ async def verdict(gate: Gate, call: CallState) -> Admitted | Finished:
 
 async def admission(review: Review) -> Admitted:
     """The event that records a passed review, with all that an approver is to be shown."""
-    gate, tool, duplicate = review.gate, review.tool, review.duplicate
-    event = Admitted(
+    tool = review.tool
+    for_approvers = await _for_approvers(review) if review.needs_approval else {}
+    return Admitted(
         call=review.call.id,
         tool=tool.name,
         args=review.record,
@@ -303,30 +305,31 @@ async def admission(review: Review) -> Admitted:
         repeatable=tool.repeatable or None,
         child=review.key[:16] if tool.child else None,
         standing_by=review.standing_by,
+        **for_approvers,
     )
-    if not review.needs_approval:
-        return event
-    rule, before = tool.approval_rule, review.admitted
+
+
+async def _for_approvers(review: Review) -> dict[str, Any]:
+    gate, rule, before = review.gate, review.tool.approval_rule, review.admitted
+    first: tuple[str | None, str | None, float | None] = None, None, None
     if before and before.duplicate_of:
-        event = replace(event, duplicate_of=before.duplicate_of)
-        event = replace(event, duplicate_run=before.duplicate_run, duplicate_at=before.duplicate_at)
-    elif duplicate:
-        first = duplicate.call
-        event = replace(
-            event, duplicate_of=first.id, duplicate_run=first.run_id, duplicate_at=first.at
-        )
+        first = before.duplicate_of, before.duplicate_run, before.duplicate_at
+    elif duplicate := review.duplicate:
+        first = duplicate.call.id, duplicate.call.run_id, duplicate.call.at
     untrusted = await review.untrusted()
-    return replace(
-        event,
-        expires_at=clock.now() + gate.state.limits.approval_seconds,
-        item=before.item if before else None,
-        summary=await _summary(review),
-        quorum=review.quorum if review.quorum > 1 else None,
-        editable=tuple(rule.editable) or None,
-        standing=(rule.standing and not untrusted) or None,
-        untrusted=untrusted or None,
-        sources=await gate.find_sources(review.record) if gate.find_sources else None,
-    )
+    return {
+        "expires_at": clock.now() + gate.state.limits.approval_seconds,
+        "item": before.item if before else None,
+        "duplicate_of": first[0],
+        "duplicate_run": first[1],
+        "duplicate_at": first[2],
+        "summary": await _summary(review),
+        "quorum": review.quorum if review.quorum > 1 else None,
+        "editable": tuple(rule.editable) or None,
+        "standing": (rule.standing and not untrusted) or None,
+        "untrusted": untrusted or None,
+        "sources": await gate.find_sources(review.record) if gate.find_sources else None,
+    }
 
 
 async def _summary(review: Review) -> str | None:

@@ -136,7 +136,8 @@ async def _in_other_runs(
     """Calls that share a fingerprint with the write and may take effect, latest first."""
     store, now = gate.journal.store, clock.now()
     await index_old_runs(store, old_runs)
-    found = await store.calls_with([key_of(each) for each in write.fingerprints], CANDIDATES)
+    keys = [key_of(each) for each in write.fingerprints]
+    found = await store.calls_with(keys, CANDIDATES, but_run=gate.journal.run_id)
     others = [IndexedCall.decode(data) for rows in found.values() for data in rows]
     # Two calls that were checked at the same moment may have missed each other. When they are
     # checked again, the older one goes ahead, and the newer one counts as its duplicate.
@@ -150,7 +151,6 @@ async def _in_other_runs(
     return [
         other
         for other in sorted(others, key=lambda other: -other.call.at)
-        if other.call.run_id != gate.journal.run_id
-        and not (other.expires_at and other.expires_at <= now and not other.call.attempts)
+        if not (other.expires_at and other.expires_at <= now and not other.call.attempts)
         and not comes_second(other)
     ]

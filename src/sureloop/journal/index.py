@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import islice
-from typing import Any
 
 from sureloop import clock
 from sureloop import events as ev
@@ -229,6 +228,10 @@ def event_reservations(event: ev.Event, started: ev.Started, keys: Keys) -> Iter
 
 def search_text(events: list[ev.Event]) -> str | None:
     """The words of the user and the answer, by which search finds a run."""
-    texts: list[Any] = [e.text for e in events if isinstance(e, (ev.Started, ev.Steered))]
-    texts += [e.output for e in events if isinstance(e, ev.Answered)]
-    return "\n".join(as_text(text) for text in texts if text is not None) or None
+    texts = []
+    for event in events:
+        if isinstance(event, (ev.Started, ev.Steered)):
+            texts.append(event.text)
+        elif isinstance(event, ev.Answered) and (output := event.output) is not None:
+            texts.append(as_text(output))
+    return "\n".join(texts) or None

@@ -32,9 +32,7 @@ class Exchange:
     _blanked: "Exchange | None" = None
 
     def __post_init__(self) -> None:
-        self.size = sum(_size(m.text, m.files) for m in self.messages if isinstance(m, UserMessage))
-        self.size += sum(_size(m.text) for m in self.messages if isinstance(m, Reply))
-        self.size += sum(_size(r.text + r.call.arguments, r.files) for r in self.results)
+        self.size = sum(map(_size_of, self.messages))
 
     @property
     def results(self) -> tuple[Result, ...]:
@@ -72,6 +70,12 @@ class Exchange:
         return Exchange(
             tuple(Results(results) if isinstance(m, Results) else m for m in self.messages)
         )
+
+
+def _size_of(message: Message) -> int:
+    if isinstance(message, Results):
+        return sum([_size(each.text + each.call.arguments, each.files) for each in message.results])
+    return _size(message.text, message.files if isinstance(message, UserMessage) else ())
 
 
 def _size(text: str, files: Iterable[File] = ()) -> int:

@@ -37,7 +37,8 @@ async def ask_model(driver: Driver) -> None:
     try:
         if change := await configuration_now(driver):
             await driver.journal.stage(change)
-        await driver.journal.append()  # Whatever is staged is safe before the long wait begins.
+        if driver.journal.staged:  # It should be safe before the long wait begins.
+            await driver.journal.append()
         await _take_step(driver)
     except ModelError as error:
         if driver.relay:

@@ -221,8 +221,10 @@ class Store(ABC):
         """The `data` of the matching calls."""
 
     @abstractmethod
-    async def calls_with(self, keys: Sequence[str], limit: int) -> dict[str, list[str]]:
-        """For each key that some call has, the `data` of the `limit` calls that got it last."""
+    async def calls_with(
+        self, keys: Sequence[str], limit: int, but_run: str = ""
+    ) -> dict[str, list[str]]:
+        """For each key, the `data` of the `limit` calls that got it last, less those of one run."""
 
     @abstractmethod
     async def index(self, calls: dict[str, Sequence[CallRow]]) -> None:

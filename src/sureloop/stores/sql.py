@@ -6,6 +6,7 @@ SQL is written as PostgreSQL reads it. The SQLite store translates the few diffe
 import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from sureloop.stores.base import (
@@ -276,17 +277,15 @@ class SQLStore(Store):
         )
         return [Position(*row) for row in rows]
 
-    async def calls_with(self, keys: Sequence[str], limit: int) -> dict[str, list[str]]:
+    async def calls_with(
+        self, keys: Sequence[str], limit: int, but_run: str = ""
+    ) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        if keys := list(dict.fromkeys(keys)):
-            latest = (
-                "SELECT * FROM (SELECT key, (SELECT data FROM sureloop.calls WHERE n = call)"
-                " FROM sureloop.call_keys WHERE key = ${} ORDER BY position DESC LIMIT $1) AS found"
-            )
-            for start in range(0, len(keys), 100):  # SQLite limits the parts of a UNION.
-                some = keys[start : start + 100]
-                sql = " UNION ALL ".join(latest.format(n + 2) for n in range(len(some)))
-                for key, data in await self.select(sql, limit, *some):
+        keys = list(dict.fromkeys(keys))
+        for start in range(0, len(keys), 100):  # SQLite limits the parts of a UNION.
+            some = keys[start : start + 100]
+            for key, data in await self.select(_latest_calls(len(some)), limit, but_run, *some):
+                if data is not None:
                     found.setdefault(key, []).append(data)
         return found
 
@@ -323,6 +322,16 @@ class SQLStore(Store):
 
 
 _RUN_COLUMNS = SUMMARY_COLUMNS.removeprefix("summary, ")
+
+
+@cache
+def _latest_calls(keys: int) -> str:
+    latest = (
+        "SELECT * FROM (SELECT key,"
+        " (SELECT data FROM sureloop.calls WHERE n = call AND run_id <> $2)"
+        " FROM sureloop.call_keys WHERE key = ${} ORDER BY position DESC LIMIT $1) AS found"
+    )
+    return " UNION ALL ".join(latest.format(n + 3) for n in range(keys))
 
 
 def _matches_nothing(query: Query | CallQuery, *names: str | None) -> bool:

@@ -13,7 +13,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
@@ -48,6 +48,21 @@ class _TooSlow(Exception):
     """A query was stopped, because it held up the event loop."""
 
 
+class _Busy:
+    """Waits out other writers without holding up the event loop."""
+
+    waited, failures = 0.0, 0  # Time in which the event loop was busy does not count.
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+
+    async def wait_or_raise(self, error: sqlite3.Error | OSError) -> None:
+        if code_of(error) != sqlite3.SQLITE_BUSY or self.waited > LOCKED_SECONDS:
+            raise unusable(self.place, error) from None
+        await asyncio.sleep(pause := clock.backoff(self.failures // 3, 0.001, 0.03))
+        self.waited, self.failures = self.waited + pause, self.failures + 1
+
+
 class SQLiteStore(SQLStore):
     """Get one from `open_store`."""
 
@@ -75,15 +90,15 @@ class SQLiteStore(SQLStore):
         await _off_loop(self._close)
 
     async def commit(self, commit: Commit, claim: Claim | None = None) -> bool:
-        appended = await self._write(lambda db: tables.append(db, commit))
-        self._index_soon(commit.entries)
-        return appended
+        queued = await self._on_loop(self._transact, tables.append, commit)
+        if queued:
+            self._index_soon(queued)
+        return queued is not None
 
     async def read(self, run_id: str, since: int = 0, limit: int | None = None) -> list[str]:
         page = (min(max(since, 0), 2**31), MANY if limit is None else min(limit, MANY))
-        return (
-            [data for (data,) in await self.select(_READ, run_id, *page)] if is_id(run_id) else []
-        )
+        rows = await self.select(_READ, run_id, *page) if is_id(run_id) else []
+        return [data for (data,) in rows]
 
     async def claim(self, key: str) -> Claim:
         def claim(_: Connection) -> Claim:
@@ -94,8 +109,8 @@ class SQLiteStore(SQLStore):
 
     async def reserved(self, key: str, now: float, but: str = "") -> Reserved:
         def read(db: Connection) -> Reserved:
-            with transaction(db, "DEFERRED"), self._time_limit(db):
-                return tables.reserved(db, key, now, but)
+            with transaction(db, "DEFERRED"):
+                return self._quickly(db, tables.reserved, key, now, but)
 
         def catch_up(db: Connection) -> Reserved:
             tables.expire(db, key, now)
@@ -104,15 +119,15 @@ class SQLiteStore(SQLStore):
         try:
             return await self._on_loop(read)
         except _TooSlow:  # Many reservations have expired since the last one was made.
-            return await self._write(catch_up, bulk=True)
+            return await self._write_in_bulk(catch_up)
 
     async def merge(self, reservations: Sequence[tuple[Reservation, int]]) -> None:
-        await self._write(lambda db: tables.merge(db, reservations), bulk=True)
+        await self._write_in_bulk(tables.merge, reservations)
 
     async def delete(
         self, run_ids: Sequence[str], reservations: Sequence[Reservation] = ()
     ) -> None:
-        await self._write(lambda db: tables.delete(db, run_ids, reservations), bulk=True)
+        await self._write_in_bulk(tables.delete, run_ids, reservations)
         try:
             if pages := await self._on_thread(lambda db: erase.find_pages(db, self._open())):
                 await self._on_thread(lambda db: erase.clear_pages(db, self._open(), pages))
@@ -130,27 +145,20 @@ class SQLiteStore(SQLStore):
         try:
             await self._on_thread(lambda db: sqlite_file.write_snapshot(db, path))
         except MissingLog:  # Such a file is an older state of the store, as any backup is.
-            await self._retrying(lambda: _off_loop(salvage))
+            await self._retrying(salvage)
 
     async def select(self, sql: str, *values: Any) -> list[Any]:
-        def fetch(db: Connection) -> list[Any]:
-            return db.execute(tables.translate(sql), values).fetchall()
-
-        def fetch_quickly(db: Connection) -> list[Any]:
-            with self._time_limit(db):
-                return fetch(db)
-
         if "has_phrases" not in sql:  # The time limit cannot stop that function.
             with contextlib.suppress(_TooSlow):
-                return await self._on_loop(fetch_quickly)
-        return await self._on_thread(fetch)
+                return await self._on_loop(self._quickly, _fetch, sql, values)
+        return await self._on_thread(lambda db: _fetch(db, sql, values))
 
     async def execute(self, sql: str, *values: Any) -> None:
-        await self._write(lambda db: db.execute(tables.translate(sql), values).rowcount, bulk=True)
+        await self._write_in_bulk(_fetch, sql, values)
         await self.sync()
 
     async def _index(self, entries: dict[str, list[Entry]]) -> None:
-        await self._write(lambda db: tables.index(db, entries), bulk=True)
+        await self._write_in_bulk(tables.index, entries)
         self._index_soon([entry for each in entries.values() for entry in each])
 
     def _index_soon(self, entries: Sequence[Entry]) -> None:
@@ -158,7 +166,7 @@ class SQLiteStore(SQLStore):
         for entry in entries:
             self._queued += 1 / sqlite_search.BATCH_CALLS
             self._queued += len(entry.data) / sqlite_search.BATCH_CHARS
-        if entries and self._queued >= 1 and not self._indexing:
+        if self._queued >= 1 and not self._indexing:
             self._indexing, self._queued = True, 0
             _spawn_or_run(self._index_queue)
 
@@ -180,42 +188,43 @@ class SQLiteStore(SQLStore):
         finally:
             self._indexing = False
 
-    async def _write(self, work: Callable[[Connection], T], *, bulk: bool = False) -> T:
-        def commit(db: Connection) -> T:
-            with transaction(db):
-                result = work(db)
-            # The commit stands even if this fails. `sync` insists on it.
-            with contextlib.suppress(sqlite3.Error, OSError):
-                self._open().require_log(db)
-            return result
+    async def _write_in_bulk(self, work: Callable[..., T], *args: Any) -> T:
+        return await self._on_thread(lambda db: self._transact(db, work, *args))
 
-        return await (self._on_thread if bulk else self._on_loop)(commit)
+    def _transact(self, db: Connection, work: Callable[..., T], *args: Any) -> T:
+        with transaction(db):
+            result = work(db, *args)
+        # The commit stands even if this fails. `sync` insists on it.
+        with contextlib.suppress(sqlite3.Error, OSError):
+            self._open().require_log(db)
+        return result
 
-    @contextlib.contextmanager
-    def _time_limit(self, db: Connection) -> Iterator[None]:
-        """Only for reads. A statement that is stopped may have committed already."""
+    def _quickly(self, db: Connection, read: Callable[..., T], *args: Any) -> T:
+        """Raise `_TooSlow` if a read takes long. A write that is stopped may have committed."""
         deadline = time.monotonic() + QUICK_SECONDS
         if self.place != MEMORY:  # That has only one connection.
             db.set_progress_handler(lambda: time.monotonic() > deadline, 250)
         try:
-            yield
+            return read(db, *args)
         except sqlite3.OperationalError as error:
             raise _TooSlow if code_of(error) == sqlite3.SQLITE_INTERRUPT else error from None
         finally:
             db.set_progress_handler(None, 0)
 
-    async def _on_loop(self, work: Callable[[Connection], T]) -> T:
-        async def attempt() -> T:
-            while True:
+    async def _on_loop(self, work: Callable[..., T], *args: Any) -> T:
+        """Call `work(db, *args)` with the connection that the event loops share."""
+        busy = _Busy(self.place)
+        while True:
+            try:
                 with self._mutex:
                     if self._database:
-                        return work(self._database.db)
+                        return work(self._database.db, *args)
                 await _off_loop(lambda: self._in_bulk(lambda _: None))  # It may need an upgrade.
-
-        return await self._retrying(attempt)
+            except (sqlite3.Error, OSError) as error:
+                await busy.wait_or_raise(error)
 
     async def _on_thread(self, work: Callable[[Connection], T]) -> T:
-        return await self._retrying(lambda: _off_loop(lambda: self._in_bulk(work)))
+        return await self._retrying(lambda: self._in_bulk(work))
 
     def _in_bulk(self, work: Callable[[Connection], T]) -> T:
         with self._bulk:
@@ -226,17 +235,13 @@ class SQLiteStore(SQLStore):
             with contextlib.closing(sqlite_file.connect(self.place)) as db:
                 return work(db)
 
-    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Wait out other writers without holding up the event loop."""
-        waited, failures = 0.0, 0  # Time in which the event loop was busy does not count.
+    async def _retrying(self, job: Callable[[], T]) -> T:
+        busy = _Busy(self.place)
         while True:
             try:
-                return await attempt()
+                return await _off_loop(job)
             except (sqlite3.Error, OSError) as error:
-                if code_of(error) != sqlite3.SQLITE_BUSY or waited > LOCKED_SECONDS:
-                    raise unusable(self.place, error) from None
-            await asyncio.sleep(pause := clock.backoff(failures // 3, 0.001, 0.03))
-            waited, failures = waited + pause, failures + 1
+                await busy.wait_or_raise(error)
 
     def _open(self) -> Database:
         """Only a holder of `_bulk` may find the store closed."""
@@ -314,6 +319,10 @@ class SQLiteStore(SQLStore):
         self._mutex.release()
         self._syncer.release()
         self._bulk.release()
+
+
+def _fetch(db: Connection, sql: str, values: Sequence[Any]) -> list[Any]:
+    return db.execute(tables.translate(sql), values).fetchall()
 
 
 async def _off_loop(job: Callable[[], T]) -> T:

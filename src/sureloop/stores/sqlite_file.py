@@ -88,11 +88,10 @@ def connect(place: str) -> sqlite3.Connection:
     return db
 
 
-@contextlib.contextmanager
-def transaction(db: sqlite3.Connection, kind: str = "IMMEDIATE") -> Iterator[None]:
+def transaction(db: sqlite3.Connection, kind: str = "IMMEDIATE") -> sqlite3.Connection:
+    """Begin a transaction, for a `with` statement to commit or roll back."""
     db.execute(f"BEGIN {kind}")
-    with db:
-        yield
+    return db
 
 
 class Database:
@@ -114,6 +113,7 @@ class Database:
             if place != MEMORY:
                 self.log = later.enter_context(FileIO(place + "-wal"))
                 lock_in_use(place, opened)
+            self._files = {f.name: os.fstat(f.fileno()) for f in (self.file, self.log) if f}
             self.close = opened.pop_all().close
 
     def _check(self, file: FileIO) -> None:
@@ -185,10 +185,11 @@ class Database:
 
     def check_present(self) -> None:
         """Raise if the file or its log has been removed, so that commits would be lost."""
-        for file in filter(None, (self.file, self.log)):
-            with contextlib.suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
-                    continue
+        try:
+            present = all(os.path.samestat(os.stat(name), was) for name, was in self._files.items())
+        except FileNotFoundError:
+            present = False
+        if not present:
             raise unusable(self.place, _REMOVED)
 
 

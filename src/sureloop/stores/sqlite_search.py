@@ -32,8 +32,9 @@ CREATE TABLE search_terms (
 """
 
 
-def enqueue(db: Connection, call: int) -> None:
-    db.execute("INSERT OR IGNORE INTO search_queue VALUES (?)", [call])
+def enqueue(db: Connection, call: int) -> bool:
+    """False if the call is in the queue already."""
+    return db.execute("INSERT OR IGNORE INTO search_queue VALUES (?)", [call]).rowcount > 0
 
 
 def _terms(words: str) -> set[str]:

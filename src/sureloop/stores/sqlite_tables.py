@@ -73,7 +73,8 @@ def create(db: Connection, version: int) -> None:
     db.execute(f"PRAGMA user_version = {FORMAT}")
 
 
-def append(db: Connection, commit: Commit) -> bool:
+def append(db: Connection, commit: Commit) -> list[Entry] | None:
+    """The entries that give search more to index, or None if another writer got in first."""
     run_id, run, custody = commit.run_id, commit.run, commit.custody
     number, length, moves, moved = db.execute(_POSITION, [run_id]).fetchone() or (0, 0, 0, None)
     if run and run.parent and not number:  # Or the child could start in both stores.
@@ -81,7 +82,7 @@ def append(db: Connection, commit: Commit) -> bool:
     if moved and not custody and (commit.seq > 1 or not number):
         raise handed_over(run_id, moved)
     if commit.seq != length + 1 or (custody and custody.moves < moves):
-        return False
+        return None
     if run and number:
         db.execute(_UPDATE_RUN, (*run[:5], number))
     elif run:
@@ -90,22 +91,24 @@ def append(db: Connection, commit: Commit) -> bool:
         db.execute(_SET_CUSTODY, (*custody, number))
     events = enumerate(commit.events, (number << 32) + commit.seq)
     db.executemany("INSERT INTO events VALUES (?, ?)", events)
-    for entry in commit.entries:
-        _put_call(db, entry)
+    queued = [entry for entry in commit.entries if _put_call(db, entry)]
     for reservation in commit.reservations:
         reserve(db, reservation)
     for digest, data in commit.files.items():
         db.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (digest, data))
         db.execute("INSERT OR IGNORE INTO run_files VALUES (?, ?)", (run_id, digest))
-    return True
+    return queued
 
 
-def _put_call(db: Connection, entry: Entry, *, older: bool = False) -> None:
-    """Add or replace a call. An `older` one replaces none, and comes last under its keys."""
+def _put_call(db: Connection, entry: Entry, *, older: bool = False) -> bool:
+    """Add or replace a call, and say whether that gives search a new call or result to index.
+
+    An `older` one replaces none, and comes last under its keys.
+    """
     find = "SELECT n, at, keys, positions FROM calls WHERE run_id = ? AND id = ?"
     if row := db.execute(find, entry[:2]).fetchone():
         if older:
-            return
+            return False
         number, at, keys, positions = row
         if keys != entry.keys:
             positions = _set_keys(db, number, loads(positions), entry.keys.split())
@@ -120,7 +123,7 @@ def _put_call(db: Connection, entry: Entry, *, older: bool = False) -> None:
         (number,) = db.execute("SELECT coalesce(max(n), 0) + 1 FROM calls").fetchone()
         positions = _set_keys(db, number, {}, entry.keys.split(), older=older)
         db.execute(_NEW_CALL, (number, positions, *entry))
-    sqlite_search.enqueue(db, number)
+    return sqlite_search.enqueue(db, number) or entry.outcome is not None
 
 
 def _set_keys(
