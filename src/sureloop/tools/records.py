@@ -4,6 +4,7 @@ import base64
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -32,44 +33,50 @@ def record_of(
     might be the same for two objects, or hold an address that differs on every validation.
     Where fields hide something, or their class is not evident, what was given is shown beside them.
     """
-    hidden = 0  # How many values could not be shown, and are not yet explained by what was given.
+    return _Recorder(is_evident, on_infinite).plain(value, given)
 
-    def plain(value: Any, given: Any = ABSENT) -> Any:
-        nonlocal hidden
+
+@dataclass
+class _Recorder:
+    is_evident: Callable[[type], bool]
+    on_infinite: Callable[[], None] | None
+    hidden: int = 0  # Values that could not be shown, and are not yet explained by what was given.
+
+    def plain(self, value: Any, given: Any = ABSENT) -> Any:
         if type(value) in (str, int, bool) or value is None:
             return value
         if isinstance(value, float) and not math.isfinite(value):
-            if on_infinite:
-                on_infinite()
+            if self.on_infinite:
+                self.on_infinite()
             return str(value)
         if isinstance(value, RootModel):
-            return plain(value.root, given)
-        before = hidden
+            return self.plain(value.root, given)
+        before = self.hidden
         record: Any
         if isinstance(value, dict):
             source = given if isinstance(given, dict) else {}
-            named = ((key_text(plain(key)), item) for key, item in value.items())
-            record = {key: plain(item, source.get(key, ABSENT)) for key, item in named}
+            named = ((key_text(self.plain(key)), item) for key, item in value.items())
+            record = {key: self.plain(item, source.get(key, ABSENT)) for key, item in named}
         elif isinstance(value, list | tuple | deque):
-            record = list(map(plain, value, items_given(value, given)))
+            record = list(map(self.plain, value, items_given(value, given)))
         elif isinstance(value, set | frozenset):  # Its order differs between processes.
-            record = sorted(map(plain, value), key=dumps)
+            record = sorted(map(self.plain, value), key=dumps)
         elif has_fields(value):
             record = {
-                field.key: plain(getattr(value, name, None), field.given_in(given))
+                field.key: self.plain(getattr(value, name, None), field.given_in(given))
                 for name, field in fields_of(type(value)).items()
             }
-            hidden += not is_evident(type(value)) or bool(private_state(value))
+            self.hidden += not self.is_evident(type(value)) or bool(private_state(value))
         elif isinstance(value, Enum):
-            record = plain(value.value, given)
+            record = self.plain(value.value, given)
         elif hasattr(value, "get_secret_value"):
             record = "" if value.get_secret_value() in ("", b"") else _MASK
         elif (record := scalar_of(value)) is ABSENT:
             record = f"<{type(value).__name__}>"
-            hidden += 1
-        if hidden == before or given is ABSENT:
+            self.hidden += 1
+        if self.hidden == before or given is ABSENT:
             return record
-        hidden = before
+        self.hidden = before
         if not isinstance(record, dict):
             return copy_json(given)
         if not isinstance(given, dict):
@@ -80,8 +87,6 @@ def record_of(
             if record.get(key) != item and _MASK not in str(record.get(key))
         }
         return record | {AS_GIVEN: changed} if changed else record
-
-    return plain(value, given)
 
 
 def scalar_of(value: Any) -> Any:
