@@ -2,9 +2,7 @@
 
 import asyncio
 import os
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -29,14 +27,13 @@ from sureloop.messages import new_call_id
 from sureloop.runtime import cache, deciding, driving, recovery
 from sureloop.runtime.driving import New, Order
 from sureloop.runtime.imports import read_history
-from sureloop.runtime.notifications import MOMENT_SECONDS, notify, wait_for_deliveries
+from sureloop.runtime.notifications import notify
 from sureloop.runtime.parts import OtherParts, OutputT, Parts, check_limits
-from sureloop.runtime.replies import typed_output
+from sureloop.runtime.runs import go_on, hand_back, load, load_own, view
 from sureloop.runtime.streams import Feed
 from sureloop.stores import CallQuery, Query
 from sureloop.text import as_text, digest, require_id, shorten
 from sureloop.tools import Approval, Context, Tool
-from sureloop.tools.parsing import Invalid
 
 Ids = str | Sequence[str]
 T = TypeVar("T")
@@ -137,7 +134,7 @@ class Agent(Parts[OutputT]):
                 raise UsageError("stream(run_id=...) drives the run. To only follow it, use watch.")
             if given := [name for name, value in options.items() if value]:
                 raise UsageError(f"{given[0]} is for a new run. Give its text, or leave that out.")
-            journal = await self._own(run_id)
+            journal = await load_own(self, run_id)
             run_id, seen = journal.run_id, len(journal.state.events)
             cache.keep(journal)
         feed = Feed(run_id := new_run_id() if run_id is None else run_id, seen)
@@ -160,9 +157,9 @@ class Agent(Parts[OutputT]):
     async def resume(self, run_id: str, *, limits: Limits | None = None) -> Run[OutputT]:
         """Drive on after a crash, a model's failure, a limit or an interruption."""
         order = Order(limits=_changes(limits), explicit=True)
-        journal = await self._own(run_id)
+        journal = await load_own(self, run_id)
         await driving.drive(self, journal, order)
-        return await self._hand_back(journal)
+        return await hand_back(self, journal)
 
     async def recover(self) -> list[Run[OutputT]]:
         """Take up each run that needs a driver or a notification, and return those runs."""
@@ -170,7 +167,7 @@ class Agent(Parts[OutputT]):
         def log_failure(run_id: str, error: SureloopError) -> None:
             log.warning("run=%s was not recovered: %s", run_id, error)
 
-        return await recover_runs(self, await self.due(), log_failure)
+        return await recovery.recover_runs(self, await self.due(), log_failure)
 
     async def due(self) -> list[str]:
         """The ids of the runs that `recover` would take up, oldest first."""
@@ -262,7 +259,7 @@ class Agent(Parts[OutputT]):
             if result is not None:
                 raise UsageError("Give a result or an error, not both.")
         journals = await deciding.complete(self, ref, result, error)
-        runs = [await self._go_on(journal, drive) for journal in journals]
+        runs = [await go_on(self, journal, drive) for journal in journals]
         return runs[0]
 
     async def steer(self, run_id: str, text: str, *, by: str, drive: bool = True) -> Run[OutputT]:
@@ -270,7 +267,7 @@ class Agent(Parts[OutputT]):
         require_id("by", by)
         arguments.flags(drive=drive)
         steered = ev.Steered(text=arguments.text("The message", text, required=True), by=by)
-        journal = await self._own(run_id)
+        journal = await load_own(self, run_id)
         if journal.parent or journal.state.started.direct:
             kind = "a child. Steer its parent" if journal.parent else "one call. Reject or edit it"
             raise UsageError(f"Run {run_id} is {kind} instead.")
@@ -278,22 +275,22 @@ class Agent(Parts[OutputT]):
             status = journal.state.status
             raise DecisionError(f"Run {run_id} is {status}. Send the message as a new run.")
         await family.steer_children(journal)
-        return await self._go_on(journal, drive, also_if_halted=True)
+        return await go_on(self, journal, drive, also_if_halted=True)
 
     async def cancel(self, run_id: str, *, by: str) -> Run[OutputT]:
         """End a run and its children. A started write finishes, and is in doubt until it has."""
         require_id("by", by)
-        journal = await self._own(run_id)
+        journal = await load_own(self, run_id)
         await family.cancel_tree(journal, by)
         await family.tell_parents(journal)
-        return await self._hand_back(journal)
+        return await hand_back(self, journal)
 
     # Reading and erasing.
 
     async def get(self, run_id: str) -> Run[OutputT]:
         """The run as it stands."""
-        journal = await self._load(run_id)
-        run = await self._view(journal)
+        journal = await load(self, run_id)
+        run = await view(self, journal)
         if len(run.events) > cache.SLOW_TO_READ:
             cache.keep(journal)
         return run
@@ -313,7 +310,7 @@ class Agent(Parts[OutputT]):
         arguments.page(limit, offset)
         query = self._query(status, user, conversation, since, until)
         found = storage.journals(self.store, replace(query, limit=limit, offset=offset))
-        return [await self._view(journal) async for journal in found]
+        return [await view(self, journal) async for journal in found]
 
     async def iter_runs(
         self,
@@ -327,7 +324,7 @@ class Agent(Parts[OutputT]):
         """`runs`, one at a time, so that memory stays flat however many there are."""
         query = self._query(status, user, conversation, since, until)
         async for journal in storage.journals(self.store, query):
-            yield await self._view(journal)
+            yield await view(self, journal)
 
     async def calls(
         self,
@@ -364,12 +361,12 @@ class Agent(Parts[OutputT]):
     async def watch(self, run_id: str, since: int = 0) -> AsyncGenerator[Event, None]:
         """The events after `since` of a run driven anywhere, for as long as it runs or waits."""
         arguments.count("since", since)
-        async for event in (await self._load(run_id)).follow(since):
+        async for event in (await load(self, run_id)).follow(since):
             yield event
 
     async def delete(self, run_id: str) -> None:
         """Erase an ended run and its children. Its id cannot be used again."""
-        journal = await self._own(run_id)
+        journal = await load_own(self, run_id)
         state = journal.state
         if journal.parent or journal.run_id != run_id:
             raise UsageError(f"Run {run_id} is a child. Delete its parent instead.")
@@ -469,58 +466,17 @@ class Agent(Parts[OutputT]):
         elif order.new:
             await driving.create(self, journal, new)
         await notify(self, journal)
-        return await self._view(journal)
+        return await view(self, journal)
 
     async def _decide(
         self, run_id: str, items: list[str], choice: Choice, drive: bool
     ) -> Run[OutputT]:
         require_id("by", choice.by)
         arguments.flags(drive=drive)
-        journal = await self._own(run_id)
+        journal = await load_own(self, run_id)
         # If the run is driven on at once, one sync to disk serves the decision and what follows.
         fresh = await deciding.decide(self, journal, items, choice, sync=not drive)
-        return await self._go_on(journal, drive, also_if_halted=fresh)
-
-    async def _go_on(
-        self, journal: Journal, drive: bool, also_if_halted: bool = False
-    ) -> Run[OutputT]:
-        status = journal.state.status
-        try:
-            if drive and (
-                status == "running" or (also_if_halted and status in ("stopped", "failed"))
-            ):
-                await driving.drive_after_decision(self, journal)
-        finally:
-            await journal.sync()
-        return await self._hand_back(journal)
-
-    async def _hand_back(self, journal: Journal, patience: float = MOMENT_SECONDS) -> Run[OutputT]:
-        await notify(self, journal, patience)
-        run = await self._view(journal)
-        cache.keep(journal)
-        return run
-
-    async def _load(self, run_id: str) -> Journal:
-        if not isinstance(run_id, str):
-            raise UsageError(
-                f"run_id must be a string, such as run.id, not {type(run_id).__name__}."
-            )
-        return await cache.take(self.store, run_id, self.observers)
-
-    async def _own(self, run_id: str) -> Journal:
-        """The run, or if it is another agent's child, the run of this agent above it."""
-        journal = await self._load(run_id)
-        if own := deciding.own_run(self, journal):
-            return own
-        owner = journal.state.started.agent
-        raise UsageError(f"Run {run_id} belongs to {owner}, not {self.name}. Use that agent.")
-
-    async def _view(self, journal: Journal) -> Run[OutputT]:
-        run, turns = await journal.snapshot(), journal.state.turns
-        if self.answer_schema and run.status == "done" and run.agent == self.name and run.steps:
-            with suppress(Invalid):  # The type has changed since, so the answer stays plain JSON.
-                run = replace(run, output=typed_output(self, turns[-1].reply.text, run.output))
-        return run
+        return await go_on(self, journal, drive, also_if_halted=fresh)
 
     def _query(self, status: Any, user: Any, conversation: Any, since: Any, until: Any) -> Query:
         arguments.one_of("status", status, Status)
@@ -536,42 +492,6 @@ class Agent(Parts[OutputT]):
         )
 
 
-async def wake(
-    agent: Agent[OutputT], run_id: str, *, retry: bool = False, patience: float = MOMENT_SECONDS
-) -> Run[OutputT]:
-    """`resume` for a sweep, whose list may be stale: drive the run only if it is still due.
-
-    With `retry`, so is one whose model was unavailable. One that was interrupted never is.
-    """
-    journal = await agent._own(run_id)
-    if recovery.is_due(journal) or (retry and journal.state.reason == "model_unavailable"):
-        await driving.drive(agent, journal, Order())
-    return await agent._hand_back(journal, patience)
-
-
-async def recover_runs(
-    agent: Agent[OutputT], ids: Sequence[str], failed: Callable[[str, SureloopError], object]
-) -> list[Run[OutputT]]:
-    """Wake these runs, and only then wait for their notifications, which may be slow."""
-    turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-    async def wake_in_turn(run_id: str) -> Run[OutputT]:
-        """A conversation has one driver at a time, so its runs would find each other busy."""
-        journal = await agent._own(run_id)
-        turn = turns[journal.claim_key]
-        must_wait = turn.locked()
-        async with turn:
-            if must_wait:
-                await journal.refresh()
-            if recovery.is_due(journal):
-                await driving.drive(agent, journal, Order())
-        return await agent._hand_back(journal, patience=0)
-
-    runs = await recovery.for_each_run(wake_in_turn, ids, failed)
-    await wait_for_deliveries()
-    return runs
-
-
 async def prune_runs(
     agent: Agent[Any], before: Time | None, user: str | None, *, dry_run: bool = False
 ) -> int:
@@ -579,14 +499,6 @@ async def prune_runs(
         raise UsageError("prune needs before, user or both. It never erases every run unasked.")
     query = agent._query(None, user, None, None, arguments.unix_time("before", before))
     return await storage.prune(agent.store, replace(query, top_level=True), dry_run)
-
-
-async def refusal(agent: Agent[Any], run_id: str, item: str, by: str) -> str | None:
-    """Why this person may not decide on a pending item, or None if they may."""
-    journal = await agent._own(run_id)
-    why = await deciding.refusal(agent, journal, item, by)
-    cache.keep(journal)
-    return why
 
 
 def new_run_id() -> str:

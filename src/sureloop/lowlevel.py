@@ -3,7 +3,7 @@
 These names may change in any release. Applications need none of them.
 """
 
-from sureloop.agent import new_run_id, prune_runs, recover_runs, refusal, wake
+from sureloop.agent import new_run_id, prune_runs
 from sureloop.arguments import Time, check_types, unix_time
 from sureloop.concurrency import background_loop, invoke, run_sync, spawn, sync_twin
 from sureloop.files import Attachment, media_type_of
@@ -22,10 +22,12 @@ from sureloop.models.hosted import Hosted
 from sureloop.models.planner import as_reply
 from sureloop.models.providers import PROVIDERS
 from sureloop.models.strings import PROTOCOLS
+from sureloop.runtime.deciding import refusal
 from sureloop.runtime.driver import Driver
 from sureloop.runtime.driving import cancel_means_stop
 from sureloop.runtime.exchanges import exchange_of, load_files
 from sureloop.runtime.history import History, messages_of
+from sureloop.runtime.recovery import recover_runs, wake
 from sureloop.runtime.replies import configuration_now, judgement
 from sureloop.stores import CallQuery, Changes, Claim, Query, Store, StoreSpec, Summary, open_store
 from sureloop.stores.copy import copy

@@ -8,9 +8,10 @@ summaries.py       replacing old history with a summary before the context windo
 sources.py         where the values in a call first appeared
 driver.py          what the loop has while it drives one run
 driving.py         taking a run, driving it and letting it go
+runs.py            reading a run for a public method, and handing it back
 children.py        child agents
 deciding.py        finding the call that a decision or a callback names
-recovery.py        finding the runs that need a driver
+recovery.py        finding the runs that need a driver, and taking them up
 notifications.py   telling people of what waits for them
 parts.py           what an agent is made of
 streams.py         passing text and events on as they come

@@ -13,7 +13,9 @@ from sureloop.journal import family
 from sureloop.journal.call import CallState
 from sureloop.journal.index import IndexedCall, ref_key
 from sureloop.journal.journal import Journal
+from sureloop.runtime import cache
 from sureloop.runtime.parts import Parts
+from sureloop.runtime.runs import load_own, own_run
 from sureloop.tools.toolbox import Toolbox
 
 CALLS_PER_REF = 100
@@ -54,16 +56,18 @@ async def decide(
     return any(fresh)
 
 
-async def refusal(agent: Parts[Any], journal: Journal, item: str, by: str) -> str | None:
-    """Why this person may not decide on the item, or None if they may."""
+async def refusal(agent: Parts[Any], run_id: str, item: str, by: str) -> str | None:
+    """Why this person may not decide on a pending item, or None if they may."""
+    journal, why = await load_own(agent, run_id), None
     try:
         owner_agent, owner = await _locate(agent, journal, item)
         call = owner.state.items[item]
         review = checks.review_of(await _gate(owner_agent, owner, _is_guarded(call)), call)
         await decisions.check_approver(review, by)
     except DecisionError as error:
-        return str(error)
-    return None
+        why = str(error)
+    cache.keep(journal)
+    return why
 
 
 async def _covered_by_standing(gate: Gate, chosen: list[Checked]) -> list[Checked]:
@@ -143,10 +147,3 @@ async def complete(agent: Parts[Any], ref: str, result: Any, error: str | None) 
             "yet, try again in a moment."
         )
     return runs
-
-
-def own_run(agent: Parts[Any], journal: Journal) -> Journal | None:
-    """The run if it is this agent's, or else the nearest run of this agent above it."""
-    return next(
-        (run for run in family.lineage(journal) if run.state.started.agent == agent.name), None
-    )

@@ -1,20 +1,24 @@
 """Finding the runs that need a driver or a notification, and taking many up at once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from sureloop import clock
 from sureloop.errors import RunBusy, SureloopError, UnknownRun
 from sureloop.journal import family
 from sureloop.journal.index import due_at
 from sureloop.journal.journal import Journal
+from sureloop.journal.run import Run
 from sureloop.journal.storage import journals
-from sureloop.runtime.parts import Parts
+from sureloop.runtime import cache
+from sureloop.runtime.driving import Order, drive
+from sureloop.runtime.notifications import MOMENT_SECONDS, wait_for_deliveries
+from sureloop.runtime.parts import OutputT, Parts
+from sureloop.runtime.runs import hand_back, load_own
 from sureloop.stores import Query
-
-T = TypeVar("T")
 
 AT_ONCE = 32
 
@@ -52,19 +56,39 @@ def is_due(journal: Journal) -> bool:
     return due is not None and due <= clock.now()
 
 
-async def for_each_run(
-    verb: Callable[[str], Awaitable[T]],
-    ids: Iterable[str],
-    failed: Callable[[str, SureloopError], object],
-) -> list[T]:
-    """Apply `verb` to the runs that have no driver. A bad one goes to `failed`, alone."""
+async def wake(
+    agent: Parts[OutputT], run_id: str, *, retry: bool = False, patience: float = MOMENT_SECONDS
+) -> Run[OutputT]:
+    """`resume` for a sweep, whose list may be stale: drive the run only if it is still due.
+
+    With `retry`, so is one whose model was unavailable. One that was interrupted never is.
+    """
+    journal = await load_own(agent, run_id)
+    if is_due(journal) or (retry and journal.state.reason == "model_unavailable"):
+        await drive(agent, journal, Order())
+    return await hand_back(agent, journal, patience)
+
+
+async def recover_runs(
+    agent: Parts[OutputT], ids: Iterable[str], failed: Callable[[str, SureloopError], object]
+) -> list[Run[OutputT]]:
+    """Wake those of the runs that have no driver. One that fails goes to `failed`, alone."""
     todo = iter(enumerate(ids))
-    results: dict[int, T] = {}
+    runs: dict[int, Run[OutputT]] = {}
+    # A conversation has one driver at a time, so its runs would find each other busy.
+    turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def wake_in_turn(run_id: str) -> Run[OutputT]:
+        journal = await load_own(agent, run_id)
+        turn = turns[journal.claim_key]
+        cache.keep(journal)
+        async with turn:
+            return await wake(agent, run_id, patience=0)
 
     async def work() -> None:
         for position, run_id in todo:
             try:
-                results[position] = await verb(run_id)
+                runs[position] = await wake_in_turn(run_id)
             except (RunBusy, UnknownRun):  # Its driver is alive, or it has just been deleted.
                 pass
             except SureloopError as error:
@@ -73,4 +97,5 @@ async def for_each_run(
     async with asyncio.TaskGroup() as group:  # If cancelled, it waits for each started write.
         for _ in range(AT_ONCE):
             group.create_task(work())
-    return [results[position] for position in sorted(results)]
+    await wait_for_deliveries()  # Only now, since notifications may be slow.
+    return [runs[position] for position in sorted(runs)]
