@@ -27,7 +27,7 @@ from sureloop.journal import index
 from sureloop.lowlevel import Changes, Journal, Query
 from sureloop.models import Planner, call
 
-TARGET_MS = 100
+SLOW_MS = 100
 USERS = 1_000
 CUSTOMER = "sample@mail.example"
 LONG_RUNS = 10  # More than the console keeps in memory.
@@ -169,8 +169,8 @@ async def pages(agent, options):
         for name, path, user in cases:
             median, worst, cpu = await measure(session, path, user, options.repeats)
             print(f"{name:28}{median:8.1f}{worst:8.1f}{cpu:8.1f}")
-            slow += [name] if median > TARGET_MS else []
-    return f"Over {TARGET_MS} ms: {'; '.join(slow)}" if slow else None
+            slow += [name] if median > SLOW_MS else []
+    return f"Over {SLOW_MS} ms: {'; '.join(slow)}" if slow else None
 
 
 async def timers(agent, options):

@@ -1,6 +1,7 @@
 """Work that ends later, and users who change their minds."""
 
 import asyncio
+import threading
 from typing import NoReturn
 
 import pytest
@@ -101,6 +102,27 @@ async def test_a_late_callback_closes_the_doubt(store, first):
         1,
         first == "written off",
     )
+
+
+async def test_a_write_that_is_deferred_after_its_timeout_can_still_be_completed(store):
+    release = threading.Event()
+
+    @tool(effect="write", approval=False, timeout=0.05)
+    def send() -> str:
+        release.wait(60)
+        raise Deferred("T-1")
+
+    agent = Agent("a", tools=[send], store=store)
+    run = await agent.call("send")
+    assert run.reason == "unknown_outcome"
+    release.set()
+    async with asyncio.timeout(60):
+        await anext(agent.watch(run.id, len(run.events)))
+    assert [(p.kind, p.ref) for p in (await agent.get(run.id)).pending] == [
+        ("unknown_outcome", "T-1")
+    ]
+    run = await agent.complete("T-1", "settled")
+    assert (run.output, run.calls[0].attempts) == ("settled", 1)
 
 
 async def test_a_deferred_read_times_out():

@@ -29,6 +29,7 @@ from sureloop.events import Attempted, Effect, Finished, HandedOff, Outcome, Ret
 from sureloop.files import File
 from sureloop.gate.checks import Refused, Review, admission, review_of, run_checks
 from sureloop.gate.gate import Gate, TimedOut
+from sureloop.gate.jobs import Returned
 from sureloop.gate.versions import require_code
 from sureloop.journal import family
 from sureloop.journal.call import IN_DOUBT, CallState
@@ -161,21 +162,21 @@ class Execution:
     async def returned(self, tool: Tool[..., Any], value: Any) -> None:
         finished = self.checked(value)
         if finished.outcome == "ok" or not await self.fall_back(tool):
-            try:
-                await self.close(finished)
-            except RunBusy:  # Another driver has the run now, and would be left in doubt.
-                if self.write:
-                    await self._record_late(value)
-                raise
+            await self.record_outcome(finished)
+
+    async def record_outcome(self, event: Finished | Suspended) -> None:
+        try:
+            await self.journal.append(event, files=self.files)
+        except RunBusy:  # Another driver has the run now, and would be left in doubt.
+            if self.write:
+                await self._record_late(event)
+            raise
 
     async def raised(self, tool: Tool[..., Any], error: BaseException) -> None:
         call = self.call
         about: dict[str, Any] = {"call": call.id, "tool": call.tool}
         if isinstance(error, Deferred):
-            until = clock.now() + error.seconds
-            await self.journal.append(
-                Suspended(kind=error.kind, until=until, ref=error.ref, **about)
-            )
+            await self.record_outcome(self.suspended(error))
             return
         outcome, text, detail, changed_nothing = _explain(tool, error)
         if self.write and came_from_inner_tool(error):
@@ -220,6 +221,12 @@ class Execution:
     def finished(self, outcome: Outcome, result: Any, detail: str | None, **more: Any) -> Finished:
         about: dict[str, Any] = {"call": self.call.id, "tool": self.call.tool, **more}
         return Finished(outcome=outcome, result=result, detail=detail, effect=self.effect, **about)
+
+    def suspended(self, deferred: Deferred) -> Suspended:
+        call, until = self.call, clock.now() + deferred.seconds
+        return Suspended(
+            call=call.id, tool=call.tool, kind=deferred.kind, until=until, ref=deferred.ref
+        )
 
     async def close(self, finished: Finished) -> None:
         await self.journal.append(finished, files=self.files)
@@ -296,15 +303,24 @@ class Execution:
         context = await self.gate.context_of(call)
         return await self.gate.call(hook, context, tool.as_args(values), timeout=tool.timeout)
 
-    def record_late(self, value: Any) -> None:
+    def record_late(self, returned: Returned) -> None:
         """Called from any thread, perhaps long after the driver and its event loop have gone."""
-        asyncio.run_coroutine_threadsafe(self._record_late(value), background_loop())
+        value, error = returned
+        deferred = error if isinstance(error, Deferred) else None  # Its callback needs its `ref`.
 
-    async def _record_late(self, value: Any) -> None:
+        async def record() -> None:
+            await self._record_late(self.suspended(deferred) if deferred else self.checked(value))
+
+        if error is None or deferred:
+            asyncio.run_coroutine_threadsafe(record(), background_loop())
+
+    async def _record_late(self, event: Finished | Suspended) -> None:
         driven = self.journal
+        late = replace(event, elapsed=None)  # It is not recorded by the run's driver.
+        late = replace(late, via="late") if isinstance(late, Finished) else late
         try:
             journal = await Journal(driven.store, driven.run_id, driven.observers).load()
-            if await journal.append(replace(self.checked(value), via="late"), files=self.files):
+            if await journal.append(late, files=self.files):
                 await family.tell_parents(journal)
         except SureloopError as error:
             log.warning("run=%s a late result could not be recorded: %s", driven.run_id, error)

@@ -96,12 +96,12 @@ class Gate:
         function: Callable[..., Any],
         *args: Any,
         timeout: float = math.inf,
-        late: Callable[[Any], object] | None = None,
+        late: Callable[[Returned], object] | None = None,
     ) -> Returned:
         """Call one of the application's functions, and wait for as long as the run allows.
 
         Only a write passes `late`. It is left to finish if the run is cancelled or the caller
-        leaves, and if time runs out, `late` gets whatever it returns afterwards.
+        leaves, and if time runs out, `late` is told how it ends afterwards.
         """
         if not late:
             self.check_interrupted()

@@ -22,15 +22,15 @@ class Returned(NamedTuple):
 class Job:
     """An async function runs in a task of its own, and any other on a thread.
 
-    Either can be left behind, even if it ignores being cancelled. If it returns after that, `late`
-    gets its value.
+    Either can be left behind, even if it ignores being cancelled. If it ends after that, `late`
+    is told how.
     """
 
     def __init__(
         self,
         function: Callable[..., Any],
         args: tuple[Any, ...],
-        late: Callable[[Any], object] | None,
+        late: Callable[[Returned], object] | None,
     ) -> None:
         self.returned: Returned | None = None
         self._late, self._loop = late, asyncio.get_running_loop()
@@ -98,24 +98,28 @@ class Job:
         self._thread = None  # It refers to this job, and a cycle would keep both in memory.
         if self._abandoned:
             return
-        if (error := thread.exception()) is not None:
-            self._end(Returned(error=error))
-        elif inspect.isawaitable(value := thread.result()):
-            self._start_task(lambda: value)
+        returned = _result_of(thread)
+        if inspect.isawaitable(work := returned.value):
+            self._start_task(lambda: work)
         else:
-            self._end(Returned(value))
+            self._end(returned)
 
     def _end(self, returned: Returned) -> None:
         self.returned = returned
         self._wake()
-        if self._abandoned and self._late and returned.error is None:
-            self._late(returned.value)
+        if self._abandoned and self._late:
+            self._late(returned)
 
     def _hand_on(self, thread: "Future[Any]") -> None:
-        # An awaitable is work not yet done, rather than a result.
-        if self._late and not thread.exception() and not inspect.isawaitable(thread.result()):
-            self._late(thread.result())
+        returned = _result_of(thread)
+        if self._late and not inspect.isawaitable(returned.value):  # That is work not yet done.
+            self._late(returned)
 
     def _wake(self, _: object = None) -> None:
         if self._waiter and not (self._waiter.done() or self._loop.is_closed()):
             self._waiter.set_result(None)
+
+
+def _result_of(thread: "Future[Any]") -> Returned:
+    error = thread.exception()
+    return Returned(thread.result()) if error is None else Returned(error=error)
