@@ -125,6 +125,39 @@ async def test_a_write_that_is_deferred_after_its_timeout_can_still_be_completed
     assert (run.output, run.calls[0].attempts) == ("settled", 1)
 
 
+@pytest.mark.parametrize("in_child", [False, True])
+@pytest.mark.parametrize("waits_for", ["callback", "timer"])
+async def test_ending_each_of_many_waits_does_not_read_the_whole_run_again(
+    tmp_path, monkeypatch, waits_for, in_child
+):
+    @tool(effect="write", approval=False)
+    async def send(ref: str) -> str:
+        raise Deferred(ref)
+
+    refs = [str(n) for n in range(40)]
+    steps = [call("send", ref=r) if waits_for == "callback" else call("wait", days=1) for r in refs]
+    shop, limits = Shop(tmp_path / "runs.db"), Limits(steps=100)
+    agent = shop.agent(*steps, "end", name="kid", tools=[send, wait], limits=limits)
+    if in_child:
+        agent = shop.agent(call("kid", request="go"), "end", tools=[agent.as_tool("")])
+    run, rows, read = await agent.run("go"), [], agent.store.read
+
+    async def counted(*args):
+        rows.extend(found := await read(*args))
+        return found
+
+    monkeypatch.setattr(agent.store, "read", counted)
+    with Clock() as clock:
+        for ref in refs:
+            if waits_for == "callback":
+                run = await agent.complete(ref, "sent")
+            else:
+                clock.advance(86_401)
+                (run,) = await agent.recover()
+    assert run.status == "done"
+    assert len(rows) < 5 * sum(len(each.events) for each in run.tree())
+
+
 async def test_a_deferred_read_times_out():
     agent = Agent("a", tools=[bank("read")[0]])
     await agent.call("send")

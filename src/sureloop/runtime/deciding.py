@@ -136,7 +136,7 @@ async def complete(agent: Parts[Any], ref: str, result: Any, error: str | None) 
         if runs and call.outcome not in (None, "unknown"):
             break
         with suppress(UnknownRun):
-            owner = await Journal(agent.store, call.run_id, agent.observers).load()
+            owner = await cache.take(agent.store, call.run_id, agent.observers)
             if top := own_run(agent, owner):
                 gate = await _gate(_agent_of(agent, top, owner), owner)
                 await decisions.complete(gate, owner.state.calls[call.id], result, error)

@@ -52,7 +52,7 @@ def _is_due(journal: Journal) -> bool:
 
 async def _deliver(agent: Parts[Any], run_id: str) -> None:
     try:
-        journal = await cache.take(agent.store, run_id, agent.observers, use="notifications")
+        journal = await cache.take(agent.store, run_id, agent.observers)
         while _is_due(journal):
             claim = await agent.store.claim(f"the notifications of run {run_id}")
             try:
@@ -63,7 +63,7 @@ async def _deliver(agent: Parts[Any], run_id: str) -> None:
                 await claim.release()
             await journal.refresh()  # Whoever added an item meanwhile found the claim taken.
         if len(journal.state.events) > cache.SLOW_TO_READ:
-            cache.keep(journal, use="notifications")
+            cache.keep(journal)
     except RunBusy:
         pass
     except SureloopError as error:

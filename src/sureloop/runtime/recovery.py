@@ -33,12 +33,13 @@ async def due_runs(agent: Parts[Any]) -> list[str]:
             continue
         with suppress(UnknownRun):
             # The process that changed this child may have died before it told the parent.
-            child = await Journal(store, run.id, agent.observers).load()
+            child = await cache.take(store, run.id, agent.observers)
             root = child.root.state
             if root.started.agent == agent.name and root.status != "running":
                 await family.follow_parents(child)
                 await family.tell_parents(child)
                 ids += [root.started.run_id] if is_due(child.root) else []
+            cache.keep(child)
     if agent.on_pending:
         unnotified = await store.find(Query(agent=agent.name, notify=now, top_level=True))
         ids += [run.id for run in reversed(unnotified)]
@@ -65,7 +66,11 @@ async def wake(
     """
     journal = await load_own(agent, run_id)
     if is_due(journal) or (retry and journal.state.reason == "model_unavailable"):
-        await drive(agent, journal, Order())
+        try:
+            await drive(agent, journal, Order())
+        except RunBusy:
+            cache.keep(journal)  # Or each decision on a busy run would read all of it again.
+            raise
     return await hand_back(agent, journal, patience)
 
 
