@@ -70,6 +70,15 @@ def serving():
             server.kill()
 
 
+def stored_mb(folder):
+    stored = 0
+    for path in Path(folder).rglob("*.db"):
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        stored += path.stat().st_size
+    return stored / 1e6
+
+
 def sample(name, url, job):
     python = sys.executable if name in ("sureloop", "raw_aiohttp") else PEERS_PYTHON
     command = [python, HERE / "contenders.py", name, url, json.dumps(job)]
@@ -79,12 +88,8 @@ def sample(name, url, job):
         if done.returncode:
             raise SystemExit(f"{name} failed on {job}:\n{done.stderr[-2000:]}")
         figures = json.loads(done.stdout.splitlines()[-1])
-        stored = 0
-        for path in Path(folder).rglob("*.db"):
-            with contextlib.closing(sqlite3.connect(path)) as db:
-                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            stored += path.stat().st_size
-    return figures | {"stored_mb": stored / 1e6, "start_s": figures["answered"] - began}
+        stored = stored_mb(folder)
+    return figures | {"stored_mb": stored, "start_s": figures["answered"] - began}
 
 
 def table(medians):

@@ -100,7 +100,9 @@ async def copier(store, run_id):
 
 
 def identify(request):
-    return request.headers.get("x-user") or Person("lead", sees="all", decides="all")
+    return request.headers.get("x-user") or Person(
+        "lead", sees="all", decides="all", calls_tools=True
+    )
 
 
 @asynccontextmanager

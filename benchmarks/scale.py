@@ -13,7 +13,9 @@ import time
 from itertools import count
 from resource import RUSAGE_SELF, getrusage
 
-from compare import serving
+import aiohttp
+from compare import serving, stored_mb
+from console import serving as serving_console
 from server import TOOLS
 
 from sureloop import Agent, Approval, Budget, Deferred, File, Limits, tool, wait
@@ -214,6 +216,22 @@ def deferred(url, size):
     return timed_runs(agent, size, once)
 
 
+@job("Deferred calls in one reply of a child agent, each completed", 20)
+def deferred_in_a_child(url, size):
+    @tool(effect="write", approval=False, independent=True)
+    async def send(ref: str) -> str:
+        raise Deferred(ref)
+
+    calls, ask = [call("send", ref=str(n)) for n in range(size)], call("kid", request="go")
+    kid = planned(lambda request: "Done." if request.calls else calls, send, name="kid")
+    agent = planned(lambda request: "Done." if request.calls else ask, kid.as_tool(""))
+    run = agent.run_sync("go")
+    yield
+    for item in run.pending:
+        run = agent.complete_sync(item.ref, "Sent.")
+    done(run)
+
+
 @job("Times that one run is steered", 50)
 def steered(url, size):
     agent = planned(lambda request: call("wait", days=1), wait)
@@ -262,6 +280,64 @@ def by_command(url, size):
     os.environ["CALLS"] = str(size)
     yield
     command("run", f"{__file__}:served", "go", "--yes").check_returncode()
+
+
+def over_http(agent, work):
+    """Time `work(api)` against the console. The client's own work is part of the time."""
+
+    async def with_server():
+        async with serving_console(agent) as url, aiohttp.ClientSession(f"{url}/api/") as session:
+
+            async def api(path, body=None):
+                method = "GET" if body is None else "POST"
+                async with session.request(method, path, json=body, raise_for_status=True) as reply:
+                    return await (reply.read() if path.endswith("events") else reply.json())
+
+            await work(api)
+
+    yield
+    asyncio.run(with_server())
+
+
+async def followed(api, run):
+    await api(f"runs/{run['id']}/events")
+    if (await api(f"runs/{run['id']}"))["status"] != "done":
+        raise SystemExit(f"Run {run['id']} did not end.")
+
+
+@job("8-step runs over HTTP, each followed to its end", 50)
+def runs_over_http(url, size):
+    async def work(api):
+        for _ in range(size):
+            await followed(api, await api("runs", {"text": task(8)}))
+
+    return over_http(agent_on(url), work)
+
+
+@job("Approvals of 1 KB in one reply, over HTTP", 20)
+def approvals_over_http(url, size):
+    agent = one_reply_of(size)
+    run = agent.run_sync("go")
+
+    async def work(api):
+        for item in run.pending:
+            await api(f"runs/{run.id}/calls/{item.id}/approve", {})
+        await followed(api, {"id": run.id})
+
+    return over_http(agent, work)
+
+
+@job("Calls over HTTP, each approved and followed to its end", 50)
+def calls_over_http(url, size):
+    async def work(api):
+        for n in range(size):
+            run = await api("calls", {"tool": "look", "args": {"reference": str(n), "limit": 1}})
+            while not run["pending"]:
+                run = await api(f"runs/{run['id']}")
+            await api(f"runs/{run['id']}/calls/{run['pending'][0]['id']}/approve", {})
+            await followed(api, run)
+
+    return over_http(Agent("bench", tools=[tool(effect="write")(look)]), work)
 
 
 @job("Tools, over 50 8-step runs", 20)
@@ -382,7 +458,7 @@ def command_seconds(words):
 
 
 def measure(work, url, size, tries):
-    """The median wall time of the tries, each on a new store."""
+    """The median wall time of the tries in ms, each on a new store, and the MB of a store."""
     times = []
     for _ in range(tries):
         with tempfile.TemporaryDirectory() as folder:
@@ -392,7 +468,8 @@ def measure(work, url, size, tries):
             began = time.perf_counter()
             next(steps, None)
             times.append(time.perf_counter() - began)
-    return statistics.median(times)
+            stored = stored_mb(folder)
+    return 1000 * statistics.median(times), stored
 
 
 def main():
@@ -405,11 +482,12 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SURELOOP_STORE"] = f"{folder}/runs.db"
             full_store(100_000)
-    print("\n| Work | Size | Time | Ten times the size |\n|---|---:|---:|---:|")
+    print("\n| Work | Size | Time | Ten times the size | MB stored |\n|---|" + "---:|" * 4)
     with serving() as url:
         for title, size, work in (JOBS[name] for name in chosen if name in JOBS):
-            small, large = (1000 * measure(work, url, n, options.tries) for n in (size, 10 * size))
-            print(f"| {title} | {size:,} | {small:,.0f} ms | {large:,.0f} ms |", flush=True)
+            small, large = (measure(work, url, n, options.tries) for n in (size, 10 * size))
+            times = f"{small[0]:,.0f} ms | {large[0]:,.0f} ms"
+            print(f"| {title} | {size:,} | {times} | {small[1]:.1f}, {large[1]:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
