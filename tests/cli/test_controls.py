@@ -13,7 +13,11 @@ from pathlib import Path
 import pytest
 from test_notify import receiving
 
-from sureloop.testing import StandIn
+from sureloop import Agent, Approval, Pending, tool
+from sureloop.cli.session import Session
+from sureloop.cli.status import Commands
+from sureloop.models import call
+from sureloop.testing import Scripted, StandIn
 
 OFFICE, CHOICE = "desk.py:office", "[l]ater: "
 TOMORROW = date.today() + timedelta(2)
@@ -317,3 +321,18 @@ def test_sigterm_ends_the_mcp_command_with_one_whole_file(sh):
     server.terminate()
     assert server.wait(60) == 0
     assert not list(sh.folder.glob(".sureloop/*-wal"))
+
+
+@pytest.mark.parametrize("yes", [False, True])
+def test_many_waiting_calls_are_not_each_compared_with_all_the_others(monkeypatch, yes):
+    @tool(effect="write", approval=Approval(quorum=2))
+    def send(number: int) -> str:
+        return "Sent."
+
+    model = Scripted([call("send", number=n) for n in range(40)])
+    agent, compared, equal = Agent("a", model=model, tools=[send]), [], Pending.__eq__
+    session, run = Session(agent, Commands(agent.store), by="me", yes=yes), agent.run_sync("Go")
+    monkeypatch.setattr(Pending, "__eq__", lambda a, b: compared.append(a) or equal(a, b))
+    run = session.decide_pending(run)
+    assert [item.approved_by for item in run.pending] == [("me",) * yes] * 40
+    assert len(compared) < 10 * 40

@@ -6,6 +6,7 @@ import contextvars
 import signal
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
@@ -135,14 +136,15 @@ class Session:
 
     def decide_pending(self, run: Run[Any]) -> Run[Any]:
         """Take each decision that can be taken here, in order."""
-        tried: list[Pending] = []
-        while run.status == "waiting":
+        tried: dict[str, list[Pending]] = defaultdict(list)  # An item can change and keep its id.
+
+        def is_untried(item: Pending) -> bool:
             # A quorum needs other people, so nobody is asked twice.
-            tried += [p for p in run.pending if p.kind == "approval" and self.by in p.approved_by]
-            untried = (item for item in run.pending if item not in tried)
-            if (item := next(untried, None)) is None:
-                break
-            tried.append(item)
+            approved = item.kind == "approval" and self.by in item.approved_by
+            return not approved and item not in tried[item.id]
+
+        while run.status == "waiting" and (item := next(filter(is_untried, run.pending), None)):
+            tried[item.id].append(item)
             with self._interruptible(run.id):
                 verb = None if item.expired else self.decision(run, item)
             if verb:
@@ -152,8 +154,8 @@ class Session:
                     say_error(error)
                     run = self.agent.get_sync(run.id)
                     if self.interactive and not self.yes:
-                        tried.pop()
-            if item in run.pending and item.expired and self.drive:
+                        tried[item.id].pop()
+            if item.expired and self.drive and item in run.pending:
                 run = self.wait_for(run.id, self.agent.resume(run.id))
             elif self.interactive and item.needs_person and not verb:
                 break
