@@ -9,7 +9,7 @@ from sureloop.concurrency import background_loop, invoke, run_sync, spawn, sync_
 from sureloop.files import Attachment, media_type_of
 from sureloop.gate.checks import review_of, verdict
 from sureloop.gate.decisions import Choice, check_approver, check_choice
-from sureloop.journal.call import CallState
+from sureloop.journal.call import CallState, are_independent
 from sureloop.journal.format import decode, encode, from_dict
 from sureloop.journal.index import deleted_key, event_reservations, ref_key, summarize
 from sureloop.journal.journal import Journal, read_run
@@ -22,6 +22,7 @@ from sureloop.models.hosted import Hosted
 from sureloop.models.planner import as_reply
 from sureloop.models.providers import PROVIDERS
 from sureloop.models.strings import PROTOCOLS
+from sureloop.runtime import cache as run_cache
 from sureloop.runtime.deciding import refusal
 from sureloop.runtime.driver import Driver
 from sureloop.runtime.driving import cancel_means_stop
@@ -64,6 +65,7 @@ __all__ = [
     "Summary",
     "Time",
     "Toolset",
+    "are_independent",
     "as_reply",
     "background_loop",
     "backup",
@@ -99,6 +101,7 @@ __all__ = [
     "refusal",
     "report_lines",
     "review_of",
+    "run_cache",
     "run_sync",
     "spawn",
     "summarize",

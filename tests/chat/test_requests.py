@@ -4,9 +4,9 @@ import json
 import threading
 
 import pytest
-from console.shop import REFUND, Client, ask, eventually, identify, serving, together
+from console.shop import REFUND, Client, ask, eventually, identify, in_turn, serving, together
 
-from sureloop import UsageError
+from sureloop import Limits, UsageError
 from sureloop.console import Console
 
 AG_UI, VERCEL = "/api/chat/shop/ag-ui", "/api/chat/shop/vercel"
@@ -176,3 +176,25 @@ def test_a_file_may_be_larger_than_any_other_request(sam, agent):
     file = {"type": "file", "url": url, "mediaType": "text/plain", "filename": "long.txt"}
     events(sam.post(VERCEL, json=vercel(text(REFUND), file)))
     assert [each.size for each in agent.runs_sync()[0].files] == [3_000_000]
+
+
+def test_each_decision_of_a_long_turn_reads_only_what_is_new(mount, agent, monkeypatch):
+    agent = agent.using(limits=Limits(steps=100, seconds=3600))
+    emails, rows, read = [ask("email", to=str(n)) for n in range(40)], [], agent.store.read
+
+    async def counted(run_id, after=0):
+        found = await read(run_id, after)
+        rows.extend(found if not after else ())  # Polls are left out: they depend on the time.
+        return found
+
+    monkeypatch.setattr(agent.store, "read", counted)
+    monkeypatch.setattr("sureloop.console.service.LONG_RUN_EVENTS", 0)
+    with Client(mount(agent, sweep_seconds=3600), "sam") as sam:
+        asked = interrupts(sam, in_turn(*emails))
+        while asked:
+            last = events(sam.post(AG_UI, json=resume(asked[0], approved=True)))[-1]
+            asked = last["outcome"].get("interrupts")
+    rows_read = len(rows)
+    (run,) = agent.runs_sync()
+    assert (run.status, len(agent.deps.emails)) == ("done", 40)
+    assert rows_read < 10 * len(run.events)

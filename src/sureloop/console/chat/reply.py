@@ -16,7 +16,7 @@ from sureloop.console.chat import transcript
 from sureloop.console.chat.thread import Place, Thread
 from sureloop.console.chat.transcript import Question, Step, Words
 from sureloop.errors import SureloopError, log, safe_text
-from sureloop.lowlevel import Journal, State
+from sureloop.lowlevel import Journal, State, run_cache
 from sureloop.text import dumps
 
 POLL_SECONDS = 0.25  # For what other processes record.
@@ -86,8 +86,8 @@ class Reply(StreamingResponse):
         self._driver, self._since = place.driver, place.since
         self._open = dict.fromkeys(open_parts)
         self._shown = set(map(transcript.call_of_part, open_parts))
-        self._turn = 0  # The first reply whose text has not been sent in full,
-        self._text = ""  # and what has been sent of it.
+        self._turn = 0  # The first reply whose text has not been sent in full.
+        self._text = ""  # The part of that text that has been sent.
         self._calls_from = 0  # The first reply that may have a call still to show.
         headers = {"x-accel-buffering": "no", **writer.headers}
         super().__init__(self._frames(), media_type="text/event-stream", headers=headers)
@@ -135,6 +135,7 @@ class Reply(StreamingResponse):
                     self._show_waiting_calls(state)
                 if questions or not (self._wait and state.status == "waiting"):
                     self._finish(state, questions)
+                    run_cache.keep(journal)  # For the request that answers the questions.
                     return
             yield
             with suppress(TimeoutError):

@@ -18,7 +18,7 @@ from sureloop.console.chat.transcript import Question, QuestionId, Step, Words
 from sureloop.console.service import Service, run_id_for
 from sureloop.errors import DecisionError
 from sureloop.events import Decided, Decision, Steered
-from sureloop.lowlevel import Journal, Query, State, invoke
+from sureloop.lowlevel import Journal, Query, State, invoke, run_cache
 from sureloop.text import digest
 
 # A server cannot tell Stop from a reload, since both close the stream. So both stop the run, and
@@ -66,11 +66,16 @@ class Thread:
         self._service.background.drives = False
         # The person is part of the id, so nobody can reach or take another's thread.
         self._conversation = run_id_for(person, digest("chat", agent, thread_id))
+        self._last_read: Journal | None = None
 
     # Reading.
 
     async def journal(self, run_id: str) -> Journal:
-        journal = await self._service.journal(self.person, run_id)
+        """Each decision is a request, so only the events since the last request are read."""
+        known = self._last_read
+        if not (known and known.run_id == run_id):
+            known = self._last_read = await run_cache.take(self._service.store, run_id, ())
+        journal = await self._service.journal(self.person, run_id, known)
         if journal.parent or journal.state.started.conversation != self._conversation:
             raise HTTPException(404, "That id is from another chat. Reload this one.")
         return journal
