@@ -50,6 +50,8 @@ class Group:
     run: Run[Any]  # The root, or the child that made the calls.
     step: int
     cards: list[Card]
+    sources: dict[str, tuple[Run[Any], Call]]  # Every call in the root's tree, by id.
+    last_notice: ev.Notified | None
 
     @property
     def key(self) -> str:
@@ -68,12 +70,8 @@ class Group:
     @property
     def failed_notice(self) -> ev.Notified | None:
         """The last try to tell somebody of this run's items, if it failed."""
-        last = next((e for e in reversed(self.root.events) if isinstance(e, ev.Notified)), None)
+        last = self.last_notice
         return last if last and last.error and any(card.item for card in self.cards) else None
-
-    def source(self, call_id: str) -> tuple[Run[Any], Call] | None:
-        calls = ((run, call) for run in self.root.tree() for call in run.calls)
-        return next((found for found in calls if found[1].id == call_id), None)
 
 
 def runs_of(keys: Iterable[str]) -> list[str]:
@@ -87,23 +85,36 @@ async def groups_of(
 
     With `timers=False`, only a wait for a person counts.
     """
-    groups = []
-    for run in root.tree():
+    groups, tree = [], root.tree()
+    sources = {call.id: (run, call) for run in tree for call in run.calls}
+    notice = next((e for e in reversed(root.events) if isinstance(e, ev.Notified)), None)
+    untrusted = {
+        event.call if isinstance(event, ev.Attempted) else "request"
+        for run in tree
+        for event in run.events
+        if isinstance(event, ev.Attempted | ev.Started) and event.untrusted
+    }
+    for run in tree:
         items = {item.call: item for item in run.pending if item.run_id == run.id}
         steps = {item.step for item in items.values() if timers or item.needs_person}
         for step, _, run_id in (key.partition(":") for key in kept):
             if run_id == run.id and step.isdecimal() and len(step) < 10:
                 steps.add(int(step))
         for number in sorted(steps):
-            if cards := _cards(service, root, run, number, items):
-                groups.append(Group(root, run, number, cards))
+            if cards := _cards(service, root, run, number, items, untrusted):
+                groups.append(Group(root, run, number, cards, sources, notice))
     for card in (card for group in groups for card in group.cards):
         await _complete(service, person, root, card)
     return groups
 
 
 def _cards(
-    service: Service, root: Run[Any], run: Run[Any], step: int, items: dict[str, Pending]
+    service: Service,
+    root: Run[Any],
+    run: Run[Any],
+    step: int,
+    items: dict[str, Pending],
+    untrusted: set[str],
 ) -> list[Card]:
     """A card for each write of the reply, and for each read that has waited."""
     admitted, waited = {}, set(items)
@@ -116,12 +127,6 @@ def _cards(
             waited.add(event.call)
         elif isinstance(event, ev.Configured):
             descriptions |= {tool["name"]: tool["description"] for tool in event.tools or ()}
-    untrusted = {
-        event.call if isinstance(event, ev.Attempted) else "request"
-        for member in root.tree()
-        for event in member.events
-        if isinstance(event, ev.Attempted | ev.Started) and event.untrusted
-    }
     cards = []
     for call in run.calls:
         is_write = call.effect != "read" and not call.child
