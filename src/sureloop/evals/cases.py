@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
@@ -23,8 +24,8 @@ from sureloop import Call, Run
 from sureloop import events as ev
 from sureloop.errors import UsageError
 from sureloop.events import Outcome, Status
-from sureloop.lowlevel import MAX_TEXT_CHARS, Invalid, check_types, parse
-from sureloop.text import as_text, is_id, shorten
+from sureloop.lowlevel import MAX_TEXT_CHARS, Invalid, are_independent, check_types, parse
+from sureloop.text import as_text, dumps, is_id, shorten
 
 # The kinds of wait that each scripted decision applies to.
 DECIDES = {
@@ -190,7 +191,7 @@ class Case(BaseModel):
             check_types(run=(run, Run))
         calls = [call for run in runs for call in all_calls(run)]
         events = [event for run in runs for member in run.tree() for event in member.events]
-        decided = _decisions_in(sorted(events, key=lambda event: event.at))
+        decided = [each for run in runs for each in _script_of(run)]
         by = next((each.by for each in decided if each.by), "eval")
         decisions = [str(each._replace(by=None) if each.by == by else each) for each in decided]
         reads = dict.fromkeys(c.tool for c in calls if c.outcome == "ok" and not c.took_effect)
@@ -209,26 +210,61 @@ class Case(BaseModel):
         )
 
 
-def _decisions_in(events: list[ev.Event]) -> list[ScriptedDecision]:
-    decisions, edits = [], {}
+def _script_of(run: Run[Any], *, steers: bool = True) -> Iterator[ScriptedDecision]:
+    """The run's decisions in the order of its calls, which is the order in which a trial asks."""
+    calls, children = {c.id: c for c in run.calls}, {child.id: child for child in run.children}
+    events: dict[str, list[ev.Event]] = defaultdict(list)
+    for event in run.events:
+        if isinstance(event, ev.CallEvent):
+            events[event.call].append(event)
+    for event in run.events:
+        if isinstance(event, ev.Steered) and steers:
+            yield ScriptedDecision("steer", event.by, event.text)
+        proposals = event.reply.calls if isinstance(event, ev.Replied) else ()
+        reply = [calls[proposal.id] for proposal in proposals if proposal.id in calls]
+        for at, call in enumerate(reply):
+            asked = _is_asked(call, events[call.id], reply[:at])
+            for decision in _decisions_in(events[call.id]):
+                if asked or "approval" not in DECIDES[decision.verb]:
+                    yield decision
+            if call.child in children:  # A child's steers are copies of its parent's.
+                yield from _script_of(children[call.child], steers=False)
+            if call.outcome in (None, "unknown"):
+                break  # It still waits, so a trial would apply any later decision to it.
+
+
+def _is_asked(call: Call, events: list[ev.Event], earlier: list[Call]) -> bool:
+    """Whether a call still needs approval once the earlier ones of its reply are decided."""
+    rejected = (c for c in earlier if c.outcome == "rejected" and c.effect != "read")
+    blocked = call.effect != "read" and any(not are_independent(c, call) for c in rejected)
+    if blocked or call.outcome == "skipped":
+        return False
+    standing = any(d.always for c in earlier if c.tool == call.tool for d in c.decisions)
+    admitted = next((e for e in events if isinstance(e, ev.Admitted)), None)
+    coverable = admitted and admitted.standing and not (admitted.quorum or admitted.duplicate_of)
+    return not (standing and coverable)
+
+
+def _decisions_in(events: list[ev.Event]) -> Iterator[ScriptedDecision]:
+    """The decisions among one call's events."""
+    edit = ""
     for event in events:
         match event:
             case ev.Proposed(by=str()):
-                edits[event.call] = event.arguments
+                edit = event.arguments
             case ev.Decided(decision="approved"):
-                verb = "always" if event.always else "approve"
-                decisions.append(ScriptedDecision(verb, event.by, edits.pop(event.call, "")))
+                yield ScriptedDecision("always" if event.always else "approve", event.by, edit)
+                edit = ""
             case ev.Decided():
                 said = event.value if event.decision in ("rejected", "answered") else ""
                 verb = _SCRIPTED.get(event.decision, event.decision)
-                decisions.append(ScriptedDecision(verb, event.by, said or ""))
+                yield ScriptedDecision(verb, event.by, said or "")
+            case ev.Finished(via="complete", outcome="error"):
+                yield ScriptedDecision("fail", None, as_text(event.result))
             case ev.Finished(via="complete"):
-                verb = "fail" if event.outcome == "error" else "complete"
-                said = "" if event.result is None else as_text(event.result)
-                decisions.append(ScriptedDecision(verb, None, said))
-            case ev.Steered() if not any(event.text == each.text for each in decisions[-1:]):
-                decisions.append(ScriptedDecision("steer", event.by, event.text))
-    return decisions
+                # A result is written as JSON, or a receipt such as "1042" would become a number.
+                said = "" if event.result is None else dumps(event.result).decode()
+                yield ScriptedDecision("complete", None, said)
 
 
 def all_calls(run: Run[Any]) -> list[Call]:

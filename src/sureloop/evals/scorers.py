@@ -63,7 +63,7 @@ def _status(attempt: Attempt) -> Iterator[str]:
 
 def _calls(attempt: Attempt) -> Iterator[str]:
     calls, required = attempt.calls, attempt.case.calls
-    waits = {item.id for item in attempt.run.pending}
+    waits = {item.call for item in attempt.run.pending}
 
     def fits(pattern: Expected, call: Call, default: str | None) -> bool:
         outcome = pattern.outcome or (None if call.id in waits else default)
