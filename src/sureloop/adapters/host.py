@@ -156,7 +156,7 @@ class Host:
         return Response(result.text, result.outcome == "ok", run, result.files, note)
 
     async def _find(self, prefix: str, position: Position) -> tuple[str, str]:
-        """The id of the run that a proposal is, and a note if that run has ended earlier."""
+        """The id of the run for a proposal, and a note for the model if that run ended earlier."""
         store = self.agent.store
         limit = RUNS_COMPARED if position.request else 1
         listed = await store.find(Query(prefix=prefix, limit=limit, any_sandbox=True))

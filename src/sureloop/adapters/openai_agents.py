@@ -55,7 +55,7 @@ def _guarded(host: Host, tool: Tool[..., Any]) -> FunctionTool:
         return await host.propose(spec.name, args, position, ctx, deliver=deliver)
 
     async def waits(ctx: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
-        """The SDK can pause only here. So the call is made here, as it may end in a doubt."""
+        """Make the call here, the only place where the SDK can pause, as it may end in doubt."""
         if guarded.tool_input_guardrails:
             raise UsageError(
                 f"{spec.name} would run before its input guardrails. Give it a permit instead."

@@ -81,7 +81,6 @@ def run(
     as_json: JsonOpt = False,
 ) -> None:
     """Run a suite's cases, and store the results."""
-
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise UsageError("--fail-under is a rate from 0 to 1, such as 0.9.")
     suite = narrowed(load_suite(spec, models or []), tag, cases, variants)
@@ -140,7 +139,6 @@ def _progress() -> Iterator[dict[str, Any]]:
 
 
 def _present(result: Eval, chart: Path | None, as_json: bool) -> None:
-
     if as_json:
         say_json(result.to_dict())
     else:
@@ -175,7 +173,6 @@ def show(
     as_json: JsonOpt = False,
 ) -> None:
     """Show a stored eval."""
-
     place = existing_store(store)
     result = run_sync(read_eval(place, eval_id))
     if tag:
@@ -193,7 +190,6 @@ def list_(
     as_json: JsonOpt = False,
 ) -> None:
     """List stored evals, newest first."""
-
     found = run_sync(list_evals(existing_store(store), limit=limit))
     if as_json:
         say_json([result.to_dict() for result in found])
@@ -210,7 +206,6 @@ def add(
     store: StoreOpt = None,
 ) -> None:
     """Turn a real run into a case that expects the same calls."""
-
     place = existing_store(store)
     turns = [look_up(place, run_id).run]
     if turns[0].direct:

@@ -70,7 +70,7 @@ def _calls(attempt: Attempt) -> Iterator[str]:
         same = call.tool == pattern.tool and _matches(pattern.args, call.args)
         return same and outcome in (None, call.outcome)
 
-    # Each pattern needs a call of its own, and gives one up if another will do for it.
+    # This is a bipartite matching: each pattern needs a call of its own.
     owners: dict[int, Expected] = {}
 
     def assign(pattern: Expected, tried: set[int]) -> bool:

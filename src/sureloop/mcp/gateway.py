@@ -55,7 +55,7 @@ class Gateway:
         self._hosts = [Host(agent.using(tools=[each]), user, conversation) for each in agent.tools]
         self._offers: dict[str, _Offer] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._untrusted = False  # Whether the journal is known to say so of the conversation.
+        self._untrusted = False  # Whether a run has recorded that untrusted text was read.
 
     async def serve_stdio(self) -> None:
         """Serve until the client closes standard input. A started write finishes first."""
@@ -84,7 +84,10 @@ class Gateway:
         return task
 
     async def _propose(self, offer: _Offer, args: dict[str, Any]) -> Response:
-        """The SDK cancels a handler until it ends. A task is cancelled once, so its write ends."""
+        """Run the call in a task of its own, so that a started write can finish.
+
+        The SDK cancels a handler again and again, whereas this task is cancelled only once.
+        """
         task = self._start(offer.host.propose(offer.tool.name, args, Position(), wait=self._wait))
         try:
             return await asyncio.shield(task)
@@ -153,7 +156,7 @@ class Gateway:
         return types.CallToolResult(content=content, structured_content=data)
 
     async def _sweep(self) -> None:
-        """`recover`, for this conversation alone: another gateway's servers may share our names."""
+        """Recover only this conversation: another gateway may have servers of the same names."""
 
         def failed(run_id: str, error: SureloopError) -> None:
             log.warning("run=%s was not recovered: %s", run_id, error)

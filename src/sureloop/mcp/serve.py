@@ -92,7 +92,7 @@ def as_server(
     server = MCPServer(agent.name, lifespan=lifespan, log_level="WARNING")
 
     def private(name: str) -> str:
-        """A client's id as it is stored. It meets no other user's, and so cannot reveal one."""
+        """The stored form of a client's id. It differs by user, so two users' ids never clash."""
         return f"{name[:80]}-{hashlib.sha256(dumps([agent.name, user, name])).hexdigest()[:16]}"
 
     async def own_run(name: str) -> Run[Any] | None:
@@ -122,7 +122,7 @@ def as_server(
         return None
 
     def standing(run: Run[Any]) -> Standing:
-        # No model explains why a direct call was refused, so its output does.
+        # A direct call has no model to explain a refusal, so the call's result is the output.
         output = run.calls[0].result if run.direct and run.status == "done" else run.output
         return Standing(
             run_id=run.id,
@@ -137,7 +137,7 @@ def as_server(
     async def start(
         verb: Callable[..., Any], text: str, run_id: str | None, conversation: str | None
     ) -> Standing:
-        with _told():
+        with _as_tool_errors():
             if admit:
                 await invoke(admit, text)
             if run_id and (known := await own_run(run_id)):
@@ -187,7 +187,7 @@ def as_server(
     @server.tool(annotations=ToolAnnotations(read_only_hint=True))
     async def read_run(run_id: _Id) -> Standing:
         """How a run stands: its answer, or what it is waiting for."""
-        with _told():
+        with _as_tool_errors():
             if run := await own_run(run_id):
                 return standing(run)
         raise ToolError(f"There is no run {run_id}. Use an id that this server gave.")
@@ -197,7 +197,7 @@ def as_server(
 
 def where_to_decide(run: Run[Any], inbox: str | None, flags: Sequence[str]) -> str:
     """Tell a client's model where a person can decide on a run."""
-    if inbox:  # The link that `sureloop serve` prints holds a token, with which a client could.
+    if inbox:  # Strip any token or password from the URL, or the client could use it to approve.
         where = f"in the inbox at {re.sub(r'[?#].*|(?<=//)[^/]*@', '', inbox)}"
     else:
         where = f"in a terminal, starting from {_show_command(run, flags)}"
@@ -209,7 +209,7 @@ def _show_command(run: Run[Any], flags: Sequence[str]) -> str:
 
 
 @contextmanager
-def _told() -> Iterator[None]:
+def _as_tool_errors() -> Iterator[None]:
     try:
         yield
     except SureloopError as error:

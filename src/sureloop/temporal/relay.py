@@ -45,7 +45,7 @@ class Relay:
         self._strays: list[str] = []
 
     async def serve(self) -> None:
-        """Every worker offers, and the one that holds the claim does it."""
+        """Every worker runs this, but only the one that holds the claim relays."""
         while True:
             try:
                 claim = await self._agent.store.claim(f"the relay of {self._agent.name}")
@@ -94,7 +94,7 @@ class Relay:
                 raise error
 
     async def _find_strays(self) -> list[str]:
-        """What costs more to find: a change in a child run, and a failure outside any worker."""
+        """The runs that are slower to find: a child changed, or a model failed outside a worker."""
         agent, recent = self._agent, clock.now() - FAILURE_SECONDS
         query = Query(agent=agent.name, status="failed", top_level=True, limit=FAILURES_SEEN)
         failed = await agent.store.find(query)

@@ -90,9 +90,9 @@ def _flush_all() -> None:
             outbox._lose(f"the backend had not taken them {EXIT_SECONDS:g} s into exit.")
 
 
-def _forget_the_parents() -> None:
+def _reset_after_fork() -> None:
     for outbox in _outboxes:
         outbox._reset()
 
 
-os.register_at_fork(after_in_child=_forget_the_parents)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -52,7 +52,7 @@ class Walk:
         self._waits: dict[tuple[str, str], Span] = {}
         self._ended: list[Span] = []
         self._model = ""
-        self._instructions: str | None = None  # Those that no span has yet.
+        self._instructions: str | None = None  # Kept until the next chat span carries them.
 
     def id_of(self, kind: Kind, event: ev.Event, more: str = "") -> int:
         return hashed(f"{self.trace} {event.run_id} {event.at} {event.seq} {kind} {more}")
@@ -168,7 +168,7 @@ class Walk:
         about = {"gen_ai.operation.name": "chat", **_model(self._model)}
         name = f"chat {about['gen_ai.request.model'] or ''}".strip()
         span = self._span("chat", name, self._step_id, event, **about)
-        span.start, span.input = start, self._news()
+        span.start, span.input = start, self._new_messages()
         if reply:
             finish = "content_filter" if reply.refusal else "tool_call" if reply.calls else "stop"
             finish = "error" if reply.problem else finish
@@ -202,8 +202,8 @@ class Walk:
         span.start, span.output = start, [{"role": "assistant", "parts": [_text(event.text)]}]
         self._end(span, event.at)
 
-    def _news(self) -> list[dict[str, Any]]:
-        """What the model hears for the first time. All the history each time would be quadratic."""
+    def _new_messages(self) -> list[dict[str, Any]]:
+        """The request's new messages. Sending all the history each time would be quadratic."""
         turn = self.state.turns[-1] if self.state.turns else None
         added = [{"role": "user", "parts": [_text(each.text)]} for each in self.state.unread]
         if turn and turn.calls:

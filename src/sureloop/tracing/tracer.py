@@ -36,7 +36,7 @@ _FINE = Status()
 class _Followed:
     walk: Walk
     sampled: bool
-    passed: dict[int, list[Span]] = field(default_factory=dict)  # By an event not yet heard.
+    passed: dict[int, list[Span]] = field(default_factory=dict)  # By event, until it is observed.
 
 
 class Tracer(Observer):
@@ -106,7 +106,7 @@ class Tracer(Observer):
         if not ((spans := run.passed.pop(event.seq, None)) and run.sampled):
             return
         if isinstance(event, Cancelled):
-            if spans[-1].id in self._cancelled:  # Its driver and its canceller are both here.
+            if spans[-1].id in self._cancelled:  # This process both drove and cancelled it.
                 return
             self._cancelled.append(spans[-1].id)
         self._outbox.put(spans)

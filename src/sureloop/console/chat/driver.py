@@ -26,7 +26,7 @@ class ChatDriver(Observer):
         self.active = False
         self.drafts: dict[int, list[str]] = defaultdict(list)  # By the number of the reply.
         self.news = asyncio.Event()
-        self.recorded = False  # Whether the news is more than text.
+        self.recorded = False  # Whether an event was recorded, as opposed to only streamed text.
 
     def observe(self, event: Event, state: State) -> None:
         if isinstance(event, TextDelta):
@@ -39,9 +39,9 @@ class ChatDriver(Observer):
 
     @contextmanager
     def after(self) -> Iterator[None]:
-        """Drive the run once this block has recorded what it is to go on with.
+        """Drive the run after the `with` block, which records a message or a decision.
 
-        The run is taken up beforehand, or a sweep might get it first, and Stop would not reach it.
+        The driver is registered first. Otherwise a sweep might drive the run, out of Stop's reach.
         """
         succeeded: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 

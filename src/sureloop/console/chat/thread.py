@@ -113,7 +113,7 @@ class Thread:
     # Acting.
 
     async def come_back(self, *, go_on: bool = False) -> Place | None:
-        """Follow the latest run again. With `go_on`, resume it whatever has halted it."""
+        """Follow the latest run again. With `go_on`, also resume it if it stopped or failed."""
         journal = await self.latest()
         return self._rejoin(journal.state, go_on) if journal else None
 
