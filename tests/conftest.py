@@ -1,9 +1,13 @@
 import os
 import secrets
+import signal
 
 import pytest
 
 from sureloop.concurrency import run_sync
+
+# A shell starts background jobs with Ctrl-C ignored, which commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
