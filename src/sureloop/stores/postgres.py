@@ -209,7 +209,8 @@ class Lease:
             left, leases = self.until - now(), (await self.client.sessions.get()).leases
             self.client.drop(self)
             with contextlib.suppress(StoreError, TimeoutError):  # It ends by itself anyway.
-                await asyncio.wait_for(leases.ask((self, 0)), left)
+                async with asyncio.timeout(left):
+                    await leases.ask((self, 0))
 
 
 class _Session:
