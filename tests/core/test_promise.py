@@ -24,7 +24,8 @@ from sureloop import (
     UsageError,
     tool,
 )
-from sureloop.lowlevel import backup
+from sureloop.errors import HandedOver
+from sureloop.lowlevel import backup, copy, open_store
 from sureloop.testing import Clock, Scripted, call
 
 A, B = call("refund", order="A"), call("refund", order="B")
@@ -442,6 +443,18 @@ async def test_a_restored_backup_doubts_every_open_write_and_starts_nothing(stor
     assert run.reason == "interrupted"
     assert ((await restored.resume(queued.id)).reason, unasked.ledger) == ("approval", [])
     assert (await agent.get(delegated.id)).reason == "approval"
+
+
+async def test_a_store_that_has_handed_runs_over_can_be_backed_up(store, tmp_path):
+    agent = Shop(store).agent(A)
+    moved = await agent.run("go")
+    await copy(agent.store, open_store(tmp_path / "new.db"))
+    await agent.run("go", user="bob")
+    assert await backup(agent.store, tmp_path / "backup.db") == 1
+    restored = Shop(tmp_path / "backup.db")
+    with pytest.raises(HandedOver):
+        await restored.agent(A).approve(moved.id, moved.pending[0].id, by="bob")
+    assert restored.ledger == []
 
 
 async def test_people_can_decide_while_a_tool_server_is_away():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sureloop import clock
 from sureloop.calls import Call
-from sureloop.errors import UnknownRun, UsageError
+from sureloop.errors import HandedOver, UnknownRun, UsageError
 from sureloop.events import Restored
 from sureloop.journal import family, index
 from sureloop.journal.journal import Journal
@@ -129,9 +129,10 @@ async def backup(store: Store, path: str | os.PathLike[str]) -> int:
         for status in ("stopped", "failed", "waiting", "running"):
             async for journal in journals(copy, Query(status=status, any_sandbox=True)):
                 if not isinstance(_last_own_event(journal), Restored):
-                    await journal.append(Restored())
-                    await family.tell_parents(journal)
-                    open_runs += 1
+                    with suppress(HandedOver):  # It cannot go on in the backup either.
+                        await journal.append(Restored())
+                        await family.tell_parents(journal)
+                        open_runs += 1
         await copy.close()
         unfinished.rename(target)
     finally:
