@@ -88,6 +88,12 @@ async def _locate(
 ) -> tuple[Parts[Any] | None, Journal]:
     if item in journal.state.items:
         return agent, journal
+    # A waiting item names its child, so the other children need not be read.
+    member = journal
+    while call := next((c for c in member.state.delegations if item in c.items), None):
+        await (member := member.child(call)).refresh()
+        if item in member.state.items:
+            return _agent_of(agent, journal, member), member
     for member in reversed(await journal.tree()):
         if item in member.state.items:
             return _agent_of(agent, journal, member), member
