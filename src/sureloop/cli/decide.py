@@ -158,7 +158,9 @@ def reject(
     if every and call is not None:
         raise UsageError("Give either a CALL or --all.")
     s = RecordedSession(run, given, drive=not no_drive)
-    ids = [item.id for item in s.waiting("approval")] if every else s.item_id("approval", call)
+    items = s.waiting("approval") if every else []
+    items = [item for item in items if not item.expired] or items  # Then the error says why.
+    ids = [item.id for item in items] or s.item_id("approval", call)
     s.finish(s.agent.reject(s.root.id, ids, reason=reason, **s.deciding))
 
 
