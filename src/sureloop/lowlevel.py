@@ -9,7 +9,7 @@ from sureloop.concurrency import background_loop, invoke, run_sync, spawn, sync_
 from sureloop.files import Attachment, media_type_of
 from sureloop.gate.checks import review_of, verdict
 from sureloop.gate.decisions import Choice, check_approver, check_choice
-from sureloop.journal.call import CallState, are_independent
+from sureloop.journal.call import CallState, are_independent, has_approved
 from sureloop.journal.format import decode, encode, from_dict
 from sureloop.journal.index import deleted_key, event_reservations, ref_key, summarize
 from sureloop.journal.journal import Journal, read_run
@@ -83,6 +83,7 @@ __all__ = [
     "exchange_of",
     "find_calls",
     "from_dict",
+    "has_approved",
     "index_old_runs",
     "invoke",
     "judgement",

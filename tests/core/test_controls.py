@@ -34,7 +34,7 @@ async def test_a_quorum_needs_different_people(store):
     for by in ("bob", "bob", "Bob "):
         run = await agent.approve(*ids, by=by)
     assert (run.pending[0].quorum, run.pending[0].approved_by, shop.ledger) == (2, ("bob",), [])
-    for by in ("cat", "bob"):
+    for by in ("cat", "bob", "Bob"):
         run = await agent.approve(*ids, by=by)
     assert (run.status, shop.ledger) == ("done", [("A", 500)])
     with pytest.raises(DecisionError, match="by bob and cat"):

@@ -49,6 +49,7 @@ from sureloop.lowlevel import (
     Observer,
     State,
     cancel_means_stop,
+    has_approved,
     keywords,
     new_run_id,
     run_sync,
@@ -140,7 +141,7 @@ class Session:
 
         def is_untried(item: Pending) -> bool:
             # A quorum needs other people, so nobody is asked twice.
-            approved = item.kind == "approval" and self.by in item.approved_by
+            approved = item.kind == "approval" and has_approved(self.by, item)
             return not approved and item not in tried[item.id]
 
         while run.status == "waiting" and (item := next(filter(is_untried, run.pending), None)):

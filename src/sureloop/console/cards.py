@@ -15,6 +15,7 @@ from sureloop.console.access import Person
 from sureloop.console.formats import deceives
 from sureloop.console.service import Service
 from sureloop.errors import UnknownRun
+from sureloop.lowlevel import has_approved
 
 # The keys of the groups that a page has on screen, and wants to hear of even if they are decided.
 Kept = Annotated[tuple[str, ...], Parameter(alias="keep", max_length=500)]
@@ -147,7 +148,7 @@ async def _complete(service: Service, person: Person, root: Run[Any], card: Card
     """Add what takes more than the run itself to know."""
     if card.item:
         card.refusal = await service.refusal_of_item(person, root, card.item)
-        card.approved = person.id.casefold() in (by.casefold() for by in card.item.approved_by)
+        card.approved = has_approved(person.id, card.item)
     if (original := card.admitted.duplicate_of) and card.admitted.duplicate_run:
         run = next((run for run in root.tree() if run.id == card.admitted.duplicate_run), None)
         try:

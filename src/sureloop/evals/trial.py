@@ -20,7 +20,7 @@ from sureloop.evals.results import Score, Trial
 from sureloop.evals.scorers import Attempt
 from sureloop.evals.suite import Suite
 from sureloop.events import Admitted, Corrected, Pending
-from sureloop.lowlevel import Query, invoke
+from sureloop.lowlevel import Query, has_approved, invoke
 from sureloop.models import Usage
 from sureloop.text import shorten
 
@@ -108,7 +108,7 @@ async def _decide(
 ) -> Run[Any]:
     item, verb = run.pending[0], decision.verb
     # If the case names nobody, each further approval of a quorum is by one more person.
-    by = decision.by or (f"{by} {len(item.approved_by) + 1}" if by in item.approved_by else by)
+    by = decision.by or (f"{by} {len(item.approved_by) + 1}" if has_approved(by, item) else by)
     if verb in ("approve", "always"):
         edit = decision.value if isinstance(decision.value, dict) else None
         return await agent.approve(run.id, item.id, by=by, args=edit, always=verb == "always")

@@ -18,7 +18,7 @@ from sureloop.gate.checks import Refused, Review
 from sureloop.gate.execute import Execution
 from sureloop.gate.gate import Gate
 from sureloop.journal import family
-from sureloop.journal.call import UNSTARTED, CallState, person
+from sureloop.journal.call import UNSTARTED, CallState, has_approved, person
 from sureloop.messages import new_call_id
 from sureloop.stores import OverLimit
 from sureloop.text import dumps
@@ -148,14 +148,13 @@ def _is_undecided(checked: Checked) -> bool:
             raise DecisionError(
                 f"The approval of {call.tool} has expired. Resume the run to let the model go on."
             )
-        has_approved = person(choice.by) in map(person, call.approved_by)
-        return not (choice.decision == "approved" and has_approved and same_values)
+        return not (choice.decision == "approved" and has_approved(choice.by, call) and same_values)
     earlier = [old for old in call.decisions if _ENDS[old.decision] == waits]
     if earlier and (call.stage != "disputed" or "approval" in waits):
         last = earlier[-1]
         people = call.approved_by if last.decision == "approved" else (last.by,)
         same = (last.decision, last.value) == (choice.decision, choice.value) and same_values
-        if same and choice.by in people:
+        if same and person(choice.by) in map(person, people):
             return False
         decided = last.decision.replace("_", " ")
         raise DecisionError(

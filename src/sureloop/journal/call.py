@@ -370,3 +370,8 @@ def are_independent(one: CallState | Call, other: CallState | Call) -> bool:
 def person(by: str) -> str:
     """The form in which names are compared, so that "Bob" and "bob" do not make a quorum of two."""
     return by.strip().casefold()
+
+
+def has_approved(by: str, call: CallState | Pending) -> bool:
+    """Whether this person has approved the call's present values."""
+    return person(by) in map(person, call.approved_by)

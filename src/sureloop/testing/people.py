@@ -7,7 +7,7 @@ from typing import Any
 from sureloop import Agent, Run
 from sureloop.errors import UsageError
 from sureloop.events import Admitted, Pending
-from sureloop.lowlevel import invoke
+from sureloop.lowlevel import has_approved, invoke
 from sureloop.testing.faults import Clock
 
 _CHOICES = {
@@ -59,8 +59,8 @@ class Person:
         names = self.by
         if isinstance(names, str):
             names = [names, *(f"{names} {n}" for n in range(2, item.quorum + 1))]
-        taken = item.approved_by if item.kind == "approval" else ()
-        return next((name for name in names if name not in taken), None)
+        free = (name for name in names if item.kind != "approval" or not has_approved(name, item))
+        return next(free, None)
 
 
 async def _decide(agent: Agent[Any], run_id: str, item: Pending, choice: Any, by: str) -> Run[Any]:

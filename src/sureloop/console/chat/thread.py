@@ -18,7 +18,7 @@ from sureloop.console.chat.transcript import Question, QuestionId, Step, Words
 from sureloop.console.service import Service, run_id_for
 from sureloop.errors import DecisionError
 from sureloop.events import Decided, Decision, Steered
-from sureloop.lowlevel import Journal, Query, State, invoke, run_cache
+from sureloop.lowlevel import Journal, Query, State, has_approved, invoke, run_cache
 from sureloop.text import digest
 
 # A server cannot tell Stop from a reload, since both close the stream. So both stop the run, and
@@ -104,7 +104,7 @@ class Thread:
         if state.status == "waiting":
             run = await journal.snapshot()
             for item in run.pending:
-                is_open = not item.expired and self.person.id not in item.approved_by
+                is_open = not (item.expired or has_approved(self.person.id, item))
                 asks = is_open and item.kind in ("approval", "handoff")
                 if asks and not await self._service.refusal_of_item(self.person, run, item):
                     questions.append(Question.about(state, item))
