@@ -449,7 +449,7 @@ async def test_a_store_that_has_handed_runs_over_can_be_backed_up(store, tmp_pat
     agent = Shop(store).agent(A)
     moved = await agent.run("go")
     await copy(agent.store, open_store(tmp_path / "new.db"))
-    await agent.run("go", user="bob")
+    await agent.run("go", drive=False)
     assert await backup(agent.store, tmp_path / "backup.db") == 1
     restored = Shop(tmp_path / "backup.db")
     with pytest.raises(HandedOver):
