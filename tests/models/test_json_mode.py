@@ -17,6 +17,7 @@ from sureloop.models import ModelError, ToolSpec, from_string, json_mode
 from sureloop.testing.provider import StandIn, Turn, error
 
 CALL = '{"calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]}'
+OPENING = {"request": "Good morning. " * 28, "condition": "none"}
 NO_TOOLS = error(400, "library/small:latest does not support tools")
 
 
@@ -96,9 +97,9 @@ async def test_a_typed_answer_with_schemas_that_refer_to_themselves():
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.text(), st.integers(1, 9), st.booleans())
-def test_an_answer_streams_exactly_however_it_is_split(answer, size, escaped):
-    heard, written = [], json.dumps({"answer": answer}, ensure_ascii=escaped)
+@given(st.text(), st.integers(1, 9), st.booleans(), st.sampled_from([{}, OPENING]))
+def test_an_answer_streams_exactly_however_it_is_split(answer, size, escaped, opening):
+    heard, written = [], json.dumps(opening | {"answer": answer}, ensure_ascii=escaped)
     take = json_mode.listen(heard.append, ask())
     for at in range(0, len(written), size):
         take(written[at : at + size])
@@ -130,6 +131,17 @@ async def test_null_leaves_an_optional_argument_out_and_lengths_are_left_to_the_
     fields = call["properties"]["arguments"]["properties"]
     assert list(fields)[:2] == ["page", "maxLength"]
     assert "10000" not in json.dumps(schema) and {"type": "null"} in fields["words"]["anyOf"]
+
+
+async def test_a_malformed_id_is_left_to_the_gates_and_not_forced_to_fit():
+    fields = {"pattern": {"type": "string", "pattern": "^A-[0-9]{3}$"}}
+    spec = ToolSpec("get", "", {"type": "object", "properties": fields, "required": ["pattern"]})
+    with StandIn('{"answer": "No"}') as provider:
+        await provider.model(tool_mode="json").reply(ask(tools=[spec]))
+    schema = provider.requests[0].body["response_format"]["json_schema"]["schema"]
+    allowed = jsonschema.Draft202012Validator(schema).is_valid
+    assert allowed({"calls": [{"name": "get", "arguments": {"pattern": "12X45"}}]})
+    assert not allowed({"calls": [{"name": "get", "arguments": {"pattern": 12}}]})
 
 
 @pytest.mark.parametrize(("chosen", "sent"), [({}, 0), ({"temperature": 0.7}, 0.7)])

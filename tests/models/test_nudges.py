@@ -139,17 +139,53 @@ def test_an_empty_result_points_to_the_other_reads_and_can_be_polled():
     assert added(body).endswith("look with get_bill.") and allows(body, search)
 
 
-def test_a_request_that_the_model_calls_conditional_starts_with_reads():
-    with StandIn(
-        json.dumps({"conditional": True} | reply_of(FIND)), '{"answer": "No"}'
-    ) as provider:
+def test_a_request_that_the_model_calls_conditional_starts_with_one_read():
+    request = "Pay B-7 if it is due"
+    plain, conditional = ({"request": request, "condition": c} for c in ("none", "if it is due"))
+    with StandIn(json.dumps(conditional | reply_of(FIND)), '{"answer": "No"}') as provider:
         agent = Agent("bills", model=provider.model(tool_mode="json"), tools=TOOLS)
-        run = agent.run_sync("Pay B-7 if it is due")
+        run = agent.run_sync(request)
     first, second = (got.body for got in provider.requests)
     assert [call.outcome for call in run.calls] == ["ok"]
-    assert allows(first, FIND, conditional=True) and allows(first, FIND, PAY, conditional=False)
-    assert not allows(first, FIND, PAY, conditional=True)
+    assert allows(first, FIND, **conditional) and allows(first, FIND, PAY, **plain)
+    assert not allows(first, PAY, **conditional) and not allows(first, FIND, FIND, **conditional)
+    for no_condition in ("Pay B-7 if it", "if it is late"):
+        assert not allows(first, FIND, request=request, condition=no_condition)
     assert allows(second, PAY)
+
+
+@pytest.mark.parametrize(
+    ("request_text", "fields"),
+    [
+        ('Pay "B-7"\r\nfrom C:\\bills', {"request": "Pay B-7 from C: bills", "condition": "none"}),
+        ("Pay", {"request": "Pay", "condition": "none"}),
+        ("支付账单", {"request": "支付账单", "condition": "none"}),
+        ("Pay B-7. " * 50, {}),
+    ],
+    ids=["escapes", "one word", "no spaces", "long"],
+)
+def test_any_request_can_start_with_a_write(request_text, fields):
+    with StandIn(json.dumps(fields | reply_of(PAY)), '{"answer": "Ok"}') as provider:
+        agent = Agent("bills", model=provider.model(tool_mode="json"), tools=TOOLS)
+        assert agent.run_sync(request_text).calls[0].took_effect
+    assert allows(provider.requests[0].body, PAY, **fields)
+
+
+def test_a_denial_that_names_a_read_leads_to_it_and_stays_in_sight():
+    def deny(ctx, args):
+        raise Denied("Check it with get_bill.")
+
+    tools, get = [find_bills, get_bill, replace(pay, permit=deny)], ("get_bill", {"bill": "B-7"})
+    replies = [json.dumps(reply_of(call)) for call in (PAY, get)]
+    with StandIn(*replies, '{"answer": "No"}') as provider:
+        Agent("bills", model=provider.model(tool_mode="json"), tools=tools).run_sync("Pay B-7")
+    look, again = (got.body for got in provider.requests[1:])
+    assert allows(look, get) and not allows(look, PAY) and not allows(look, FIND)
+    assert [message["content"] for body in (look, again) for message in body["messages"][1:]] == [
+        "Pay B-7\n\ndenied: Check it with get_bill.",
+        "Known: denied: Check it with get_bill.\nKnown: Unpaid\nPay B-7",
+    ]
+    assert allows(again, PAY) and not allows(again, PAY, PAY) and not allows(again, get)
 
 
 def test_a_write_that_was_denied_beside_a_read_is_considered_again_with_both_results():

@@ -13,37 +13,51 @@ from typing import Any
 
 from sureloop.messages import Message, Reply, Results, ToolCall, ToolSpec, UserMessage
 from sureloop.models.base import Request
-from sureloop.models.nudges import Nudge, nudge, results_text
+from sureloop.models.nudges import MAX_REPEATED_CHARS, Nudge, nudge, results_text
 from sureloop.models.wire import arguments_text, past_arguments
 from sureloop.text import dumps
 
 # Small models do far better with the shapes and words of the common function-calling data sets.
 INTRO = """\
 You are an expert in composing functions. You are given a request and a set of possible \
-functions. Make one function call for each thing that the request asks for, and no others.
-
+functions. Make one function call for each thing that the request asks for, and no others."""
+EXAMPLES = """\
 Examples, with other functions:
 Move B-31 and B-7 to art
 {"calls": [{"name": "move_book", "arguments": {"code": "B-31", "shelf": "art"}}, \
 {"name": "move_book", "arguments": {"code": "B-7", "shelf": "art"}}]}
 Which shelf is Winter Songs on?
 {"calls": [{"name": "find_books", "arguments": {"shelf": null, "title": "Winter Songs"}}]}
+Is my book late?
+{"answer": "Which book do you mean? Please give its code."}
 List all poetry books
 {"calls": [{"name": "find_books", "arguments": {"shelf": "poetry", "title": null}}]}"""
-# A small model acts before it has checked a condition, but it can tell that there is one.
-INTRO_WITH_CONDITIONS = (
-    INTRO.replace('{"calls"', '{"conditional": false, "calls"')
-    + """
+# A small model acts before it has checked a condition. Asked whether there is one, it guesses, but
+# it can point to one in a request that it has just copied.
+EXAMPLES_WITH_CONDITIONS = """\
+Examples, with other functions:
+Move B-31 and B-7 to art
+{"request": "Move B-31 and B-7 to art", "condition": "none", "calls": [\
+{"name": "move_book", "arguments": {"code": "B-31", "shelf": "art"}}, \
+{"name": "move_book", "arguments": {"code": "B-7", "shelf": "art"}}]}
 Recall B-4 if it is late
-{"conditional": true, "calls": [{"name": "get_book", "arguments": {"code": "B-4"}}]}
-Recall B-2 and tell its reader
-{"conditional": false, "calls": [{"name": "recall_book", "arguments": {"code": "B-2"}}, \
-{"name": "tell_reader", "arguments": {"code": "B-2", "text": "Please return your book."}}]}
+{"request": "Recall B-4 if it is late", "condition": "if it is late", "calls": [\
+{"name": "get_book", "arguments": {"code": "B-4"}}]}
+Which shelf is Winter Songs on?
+{"request": "Which shelf is Winter Songs on?", "condition": "none", "calls": [\
+{"name": "find_books", "arguments": {"shelf": null, "title": "Winter Songs"}}]}
 Unless B-9 is lent, move it to art
-{"conditional": true, "calls": [{"name": "get_book", "arguments": {"code": "B-9"}}]}
-
-"conditional" is true when the request depends on a condition, which you must look up first."""
-)
+{"request": "Unless B-9 is lent, move it to art", "condition": "Unless B-9 is lent", "calls": [\
+{"name": "get_book", "arguments": {"code": "B-9"}}]}
+Good morning
+{"request": "Good morning", "condition": "none", "answer": "Good morning. How can I help?"}
+List all poetry books
+{"request": "List all poetry books", "condition": "none", "calls": [\
+{"name": "find_books", "arguments": {"shelf": "poetry", "title": null}}]}
+Recall B-2 and tell its reader
+{"request": "Recall B-2 and tell its reader", "condition": "none", "calls": [\
+{"name": "recall_book", "arguments": {"code": "B-2"}}, \
+{"name": "tell_reader", "arguments": {"code": "B-2", "text": "Please return your book."}}]}"""
 CALL_FORMAT = (
     "Give null for each optional argument that the request does not give.\n"
     'To make calls, reply: {"calls": [{"name": "func_name1", "arguments": {"argument1": "value1"}},'
@@ -52,14 +66,17 @@ CALL_FORMAT = (
 ANSWER_FORMAT = 'To answer, reply: {"answer": "what you found or did"}'
 TYPED_FORMAT = 'To answer, reply: {"answer": {...}}'
 
-# A grammar would cut a text off at its limit, and a large limit crashes llama.cpp. The gates
-# check these anyway, and say what is wrong.
-_LEFT_TO_THE_GATES = ("minLength", "maxLength", "minItems", "maxItems")
+# A grammar would cut a text off at its limit, and a large limit crashes llama.cpp. It would turn
+# a malformed id into a made-up one that fits. The gates check these anyway, and say what is wrong.
+_LEFT_TO_THE_GATES = ("minLength", "maxLength", "minItems", "maxItems", "pattern")
 _MAX_CALLS = 16  # In one reply. A small model can repeat one for ever.
 _NULL = {"type": "null"}
 
+_WORD = re.compile(r'[^\s"\\\x00-\x1f]+')
 _FENCE = re.compile(r"\A```(?:json)?|```\Z")
-_ANSWER_START = re.compile(r'\s*\{\s*"answer"\s*:\s*"')
+_ANSWER_START = re.compile(
+    r'\s*\{(?:\s*"(?:request|condition)"\s*:\s*"[^"]*"\s*,)*\s*"answer"\s*:\s*"'
+)
 # Whole characters of a JSON string. Half of a surrogate pair waits for the other.
 _CHARACTERS = re.compile(
     r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?!d[89ab])[0-9a-f]{4}|(?:\\u[0-9a-f]{4}){2})*+', re.IGNORECASE
@@ -76,8 +93,8 @@ def _instructions(request: Request) -> str:
     if request.tools:
         tools = b", ".join(tool.encoded("json_mode", _describe) for tool in request.tools).decode()
         listed = f"You have access to the following tools:\n<tools>[{tools}]</tools>"
-        intro = INTRO_WITH_CONDITIONS if _reads_and_writes(request) else INTRO
-        parts = [intro, request.instructions, listed, _format(request)]
+        examples = EXAMPLES_WITH_CONDITIONS if _reads_and_writes(request) else EXAMPLES
+        parts = [INTRO, request.instructions, listed, examples, _format(request)]
     return "\n\n".join(filter(None, parts))
 
 
@@ -141,26 +158,48 @@ def _schema(request: Request, hint: Nudge) -> dict[str, Any]:
         for n, tool in enumerate(offered)
     }
 
-    def calls_of(tools: list[ToolSpec]) -> dict[str, Any]:
+    def calls_of(tools: list[ToolSpec], most: int) -> dict[str, Any]:
         items = {"anyOf": [forms[tool.name] for tool in tools]}
-        most = _MAX_CALLS if hint.tools is None else 1
         return {"type": "array", "items": items, "minItems": 1, "maxItems": most}
 
-    choices = [_closed(calls=calls_of(offered))] if offered else []
-    if not request.calls and _reads_and_writes(request):
-        reads = [tool for tool in offered if tool.read_only]
-        choices = [
-            _closed(conditional={"const": False}, calls=calls_of(offered)),
-            _closed(conditional={"const": True}, calls=calls_of(reads)),
-        ]
+    most = hint.most_calls or _MAX_CALLS
+    choices = [_closed(calls=calls_of(offered, most))] if offered else []
+    opening: dict[str, Any] = {}
+    if not request.calls and _reads_and_writes(request) and (words := _words(request)):
+        # The answer opens in the same way, or the model would choose it only to avoid the copy.
+        opening = {"request": {"const": " ".join(words)}, "condition": {"const": "none"}}
+        choices = [_closed(**opening, calls=calls_of(offered, most))]
+        if starts := _possible_conditions(words, request):
+            # With room for more, the model puts a needless read where the write would have gone.
+            read = calls_of([tool for tool in offered if tool.read_only], 1)
+            choices.append(_closed(**opening | {"condition": {"enum": starts}}, calls=read))
     answer = {"type": "string"} if request.output_schema is None else request.output_schema
-    fields = {"answer": _embed(answer, "answer", definitions)}
+    fields = opening | {"answer": _embed(answer, "answer", definitions)}
     if numbers := _citable(request):
-        items = {"enum": numbers}
-        fields["sources"] = {"type": "array", "items": items, "minItems": 1, "maxItems": _MAX_CALLS}
+        items, most = {"enum": numbers}, min(len(numbers), _MAX_CALLS)
+        fields["sources"] = {"type": "array", "items": items, "minItems": 1, "maxItems": most}
     return {"anyOf": [*choices, _closed(**fields)]} | (
         {"$defs": definitions} if definitions else {}
     )
+
+
+def _words(request: Request) -> list[str]:
+    """The words of a request that is short enough to copy. None needs an escape in JSON."""
+    return _WORD.findall(request.text) if len(request.text) <= MAX_REPEATED_CHARS else []
+
+
+def _possible_conditions(words: list[str], request: Request) -> list[str]:
+    """Each run of three or four words, unless it starts with a word that names a write.
+
+    Offered such a word, the model takes the action itself for the condition.
+    """
+    actions = set()
+    for tool in request.tools:
+        if not tool.read_only:
+            options = [_brief(part, False).get("enum", ()) for part in _ordered(tool).values()]
+            actions.update(re.findall(r"[^\W_]+", f"{tool.name} {options}".casefold()))
+    runs = (words[n : n + 4] for n in range(max(1, len(words) - 2)))
+    return list(dict.fromkeys(" ".join(run) for run in runs if run[0].casefold() not in actions))
 
 
 def _citable(request: Request) -> list[int]:
@@ -227,7 +266,7 @@ def _embed(inner: dict[str, Any], prefix: str, definitions: dict[str, Any]) -> d
         moved = {
             name: move(value)
             for name, value in node.items()
-            if not (name in _LEFT_TO_THE_GATES and isinstance(value, int))
+            if not (name in _LEFT_TO_THE_GATES and isinstance(value, int | str))
         }
         target = node.get("$ref")
         if isinstance(target, str) and target.startswith("#/$defs/"):
@@ -276,7 +315,7 @@ def read(reply: Reply, request: Request) -> Reply:
         return reply
     reply = replace(reply, native=None)
     said = _parse(_FENCE.sub("", reply.text.strip()))
-    said.pop("conditional", None)
+    said = {key: value for key, value in said.items() if key not in ("request", "condition")}
     calls = said["calls"] if said.keys() == {"calls"} else [said]
     if isinstance(calls, list) and calls and all(map(_is_call, calls)):
         return replace(reply, text="", calls=tuple(_call(call, request) for call in calls))
@@ -315,7 +354,7 @@ def listen(write: Callable[[str], None], request: Request) -> Callable[[str], No
         held += delta
         if not started:
             if not (start := _ANSWER_START.match(held)):
-                ended = len(held) > 100  # This is a call.
+                ended = len(held) > 100 + 2 * MAX_REPEATED_CHARS  # This is a call.
                 return
             held, started = held[start.end() :], True
         whole = _CHARACTERS.match(held)

@@ -15,8 +15,8 @@ from sureloop.models.base import Request
 from sureloop.text import as_text
 
 # A longer request is not repeated at all, because a shortened one could lose a condition.
-_MAX_REPEATED_CHARS = 400
-_ANSWER = "answer now: tell the user what the results say, in full"
+MAX_REPEATED_CHARS = 400
+_ANSWER = "answer now in plain sentences: tell the user what the results say, in full"
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _IDENTIFIER = re.compile(r"\S*[\d@]\S*")
 
@@ -27,7 +27,8 @@ class Nudge:
 
     text: str = ""
     replaces: int = 0
-    tools: Sequence[str] | None = None  # If given, the next reply may call only one of these.
+    tools: Sequence[str] | None = None  # If given, the next reply may call only these.
+    most_calls: int | None = None  # If given, the next reply may make no more calls than this.
 
 
 def nudge(request: Request) -> Nudge:
@@ -49,7 +50,7 @@ def _after_results(request: Request, last: Results) -> Nudge:
     if _same_as_the_step_before(calls):
         return Nudge(f'{shown}\nThat is the same as before. Reply {{"answer": ...}}: {answer}.', 1)
     lines = [shown]
-    if 0 < len(request.text) <= _MAX_REPEATED_CHARS:
+    if 0 < len(request.text) <= MAX_REPEATED_CHARS:
         lines.append(f"The request was: {request.text}")
     if all(call.effect == "read" for call in calls):
         if not all(tool.read_only for tool in request.tools):
@@ -77,24 +78,38 @@ def _after_a_guess(request: Request, last: Results) -> Nudge | None:
     steps = calls[-1].step if calls else 0
     if not 0 < steps <= 2 or not all(map(_may_be_left_out, calls)):
         return None
-    if any(call.outcome == "denied" and call.step < steps for call in calls):
-        return None  # Only the newest results are shown, and a denial must stay in sight.
     replaces = 2 * steps + 1
     if list(request.messages[-replaces:][:1]) != [UserMessage(request.text)]:
         return None  # Something else came between, such as a file or more words from the user.
-    key = next(filter(None, (_guessed_key(c, request) for c in calls if c.step == 1)), None)
+    results = [r for m in request.messages[-replaces:] if isinstance(m, Results) for r in m.results]
+    first = [call for call in calls if call.step == 1]
+    key = next(filter(None, (_guessed_key(call, request) for call in first)), None)
+    denials = [result.text for result in results if result.outcome == "denied"]
+    advised = [name for c in first if c.outcome == "denied" for name in _reads_named(c, request)]
     found = [call for call in calls if _found_something(call)]
+    failed = sum(call.outcome != "ok" for call in first)
     # A failed call that follows a read in one reply was written without the read's result.
-    too_early = steps == 1 and calls[0] in found and any(c.outcome != "ok" for c in calls)
-    if (key or too_early) and found and found[0].step == steps:
-        ids = {call.id for call in calls if call in found or call.outcome == "denied"}
-        known = [f"Known: {result.text}" for result in last.results if result.call.id in ids]
-        return Nudge("\n".join([*known, request.text]), replaces)
-    denied = any(call.outcome == "denied" for call in calls)
-    if key and steps == 1 and not denied and (lookups := _lookups(request, without=key)):
+    too_early = steps == 1 and calls[0] in found and failed
+    if (key or advised or too_early) and found and found[0].step == steps:
+        ids = {call.id for call in found}
+        # A denial must stay in sight.
+        known = [r.text for r in results if r.call.id in ids or r.outcome == "denied"]
+        text = "".join(f"Known: {text}\n" for text in known) + request.text
+        # It would follow a denial's advice again, and fill any spare room with the same calls.
+        done = set(advised) & {call.tool for call in found}
+        return Nudge(text, replaces, [t.name for t in request.tools if t.name not in done], failed)
+    if steps == 1 and advised:
+        return Nudge("\n\n".join([request.text, *denials]), replaces, advised, len(set(advised)))
+    if steps == 1 and key and not denials and (lookups := _lookups(request, without=key)):
         advice = f"The {key} is not known yet. Look it up with {' or '.join(lookups)}."
-        return Nudge(f"{request.text}\n\n{advice}", replaces, lookups)
+        return Nudge(f"{request.text}\n\n{advice}", replaces, lookups, most_calls=1)
     return None
+
+
+def _reads_named(call: Call, request: Request) -> list[str]:
+    """The reads that a call's error points to."""
+    words = set(re.findall(r"[\w-]+", as_text(call.result)))
+    return [tool.name for tool in request.tools if tool.read_only and tool.name in words]
 
 
 def _may_be_left_out(call: Call) -> bool:
@@ -112,7 +127,7 @@ def _guessed_key(call: Call, request: Request) -> str | None:
     """The required text argument that a call failed on, unless it is an id that was given."""
     error = as_text(call.result).casefold()
     # An invalid call only needs correcting, unless the error says where to find the value.
-    names_a_lookup = any(t.name.casefold() in error for t in request.tools if t.read_only)
+    names_a_lookup = bool(_reads_named(call, request))
     if not (call.outcome == "not_found" or (call.outcome == "invalid" and names_a_lookup)):
         return None
     tools = (tool for tool in request.tools if tool.name == call.tool)
