@@ -51,6 +51,11 @@ async def test_an_invoice_that_the_vendor_never_sent_reaches_nobody(agent, vendo
     assert run.calls[0].outcome == "denied"
 
 
+def test_a_purchase_order_is_found_by_its_number_or_its_invoice():
+    assert tools.purchase_order("I-201") == tools.purchase_order("PO-2")
+    assert tools.purchase_order("I-201")["vendor_id"] == 8
+
+
 async def test_the_webhook_needs_the_secret_and_copes_with_any_order_of_events(agent):
     run = await agent.run("Pay invoice I-104")
     run = await agent.approve(run.id, run.pending[0].id, by="bob")

@@ -106,9 +106,8 @@ async def test_triage_counts_by_label(tmp_path):
     agent, requests = build("triage", tmp_path)
     answer = (await approved(agent, requests[0])).result().lower()
     counts = agent.deps.count("label", "open").counts
-    said = {label: count for label, count in counts.items() if label in answer}
-    assert len(said) >= 3 and "bug" in said and not agent.deps.summaries()
-    for label, count in said.items():
+    assert "bug" in counts and not agent.deps.summaries()
+    for label, count in counts.items():
         assert re.search(rf"{label}\w*\W+{count}\b|\b{count}\W+(\w+\W+){{0,4}}{label}", answer)
 
 

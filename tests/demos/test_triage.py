@@ -48,8 +48,8 @@ def test_read_count_and_post(ctx):
     assert (issue.labels, issue.comment_count) == (["auth", "bug"], 2)
     with pytest.raises(NotFound):
         tools.read_issue(ctx, 7)
-    assert tools.count_issues(ctx, "state").counts == {"open": 13, "closed": 7}
-    assert tools.count_issues(ctx, "label", "closed").counts["bug"] == 5
+    assert tools.count_issues(ctx, "state") == "Found 20 issues. By state:\n- open: 13\n- closed: 7"
+    assert "\n- bug: 5\n" in tools.count_issues(ctx, "label", "closed")
     assert tools.post_summary(ctx, "See #105") == tools.post_summary(ctx, "See #105")
     assert ctx.deps.summaries() == {1: "See #105"}
 
@@ -154,6 +154,24 @@ async def test_a_post_without_true_sources_is_never_put_to_a_person(tmp_path, te
     run = await build(tmp_path).using(model=model).run(POST, limits=Limits(steps=2))
     assert (run.calls[1].outcome, run.pending) == ("denied", ())
     assert "#NUMBER" in run.calls[1].result
+
+
+async def test_a_summary_left_unposted_is_sent_back_and_a_title_counts_as_a_source(tmp_path):
+    text = "Sync conflict overwrites the newer edit. See #102 too."
+    search, post = call("search_issues", query="sync"), call("post_summary", text=text)
+    model = Scripted(search, f"{text} [1 ok]", post, "Posted. [2 ok]")
+    agent = build(tmp_path).using(model=model)
+    run = await agent.run(POST)
+    run = await agent.approve(run.id, run.pending[0].id, by="bob")
+    assert (run.status, agent.deps.summaries()) == ("done", {1: f"{text}\n\nSources: #113"})
+
+
+@pytest.mark.parametrize("text, steps", [("Count issues by state", 3), ("How many are open?", 2)])
+async def test_an_answer_must_give_every_count_only_if_all_were_asked_for(tmp_path, text, steps):
+    answers = "13 are open. [1 ok]", "13 are open and 7 closed. [1 ok]"
+    model = Scripted(call("count_issues", by="state"), *answers)
+    run = await build(tmp_path).using(model=model).run(text)
+    assert (run.result(), run.steps) == (answers[steps - 2], steps)
 
 
 @pytest.mark.parametrize("cost, reason, steps", [(0, "steps", 8), (0.1, "cost_usd", 3)])

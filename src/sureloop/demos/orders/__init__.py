@@ -20,7 +20,9 @@ agent = Agent(
     "orders",
     model=Planner(decide),
     instructions="Help the user with the orders that they name. Use a tool for each, then answer."
-    " If they give no valid order id, do not guess one: answer with no orders.",
+    " If they give no valid order id, do not guess one: answer with no orders."
+    ' For example, "Has my parcel left?" and "Track order 7731" name no valid id, so the answer'
+    ' to both is {"orders": []}.',
     tools=[order_status],
     output=Answer,
     checks=[true_to_the_journal],

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from sureloop import Call, Run
-from sureloop.demos.orders.tools import ORDER_ID, OrderId, Status
+from sureloop.demos.orders.tools import ORDER_ID, Status
 
 Decision = Literal[
     "found", "not_found", "not_yours", "unavailable", "bad_reply", "changed", "not_changed"
@@ -27,7 +27,7 @@ ASK = "Which order do you mean? An order id is a capital letter, a dash and thre
 
 
 class Finding(BaseModel):
-    order_id: OrderId
+    order_id: str  # Any text, so that the check, and not a schema error, corrects a wrong id.
     decision: Decision
     status: Status | None = None
     delivery_date: date | None = None

@@ -21,7 +21,12 @@ def read_email(invoice: Invoice) -> str:
 
 @tool(effect="read")
 def purchase_order(number: str) -> dict[str, Any]:
-    """Look up a purchase order such as PO-1: its vendor, their account and the agreed price."""
+    """Look up a purchase order: its vendor, their account and the agreed price.
+
+    Args:
+        number: The number of the purchase order, or of an invoice for it.
+    """
+    number = _order_of(number) or number
     if number not in ORDERS:
         raise NotFound(f"There is no purchase order {number}. The invoice's email names it.")
     vendor_id, cents = ORDERS[number]
@@ -29,11 +34,18 @@ def purchase_order(number: str) -> dict[str, Any]:
     return {"vendor_id": vendor.id, "name": vendor.name, "account": vendor.account, "cents": cents}
 
 
+def _order_of(invoice: str) -> str | None:
+    return next((order for order in ORDERS if f" for {order}:" in INBOX.get(invoice, "")), None)
+
+
 def known_invoice(ctx: Context[Books], args: Any) -> bool:
     """Otherwise a made-up invoice number, or another vendor's id, would get around `once`."""
-    orders = [order for order, (vendor_id, _) in ORDERS.items() if vendor_id == args.vendor_id]
-    if not any(f" for {order}:" in INBOX.get(args.invoice, "") for order in orders):
-        raise Denied(f"Vendor {args.vendor_id} has sent no invoice {args.invoice}.")
+    order = _order_of(args.invoice)
+    if order is None or ORDERS[order][0] != args.vendor_id:
+        raise Denied(
+            f"Vendor {args.vendor_id} has sent no invoice {args.invoice}."
+            " Look up the right details with read_email and purchase_order."
+        )
     return True
 
 

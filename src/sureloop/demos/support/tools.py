@@ -42,7 +42,7 @@ Message = Annotated[str, AfterValidator(_not_blank)]
 def search_users(
     ctx: Context[Desk], text: str = "", plan: Plan | None = None, status: Status | None = None
 ) -> str:
-    """List customers by plan, status or name.
+    """Find all customers (users) by plan, status or name.
 
     Args:
         text: Only a person's name or email.

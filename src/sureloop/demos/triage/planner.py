@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from sureloop import Call
+from sureloop.demos.triage.checks import asks_to_post
+from sureloop.demos.triage.tools import counts_in
 from sureloop.models import Request, ToolCall, call
 
 MAX_READ = 3
@@ -26,7 +28,7 @@ def decide(request: Request) -> list[ToolCall] | str:
     topic = [word for word in dict.fromkeys(words) if word not in filler and word not in numbers]
     states = {"open", "closed"} & set(words)
     only = {"state": states.pop()} if len(states) == 1 else {}
-    post = re.search(r"(?:^|\band |\bthen |\bplease )(?:post|publish)\b", text)
+    post = asks_to_post(text)
 
     if not calls:
         if numbers:
@@ -63,7 +65,7 @@ def draft(calls: Sequence[Call]) -> Iterator[tuple[str, Call]]:
             which = f"{c.args.get('state') or 'all'} issues".capitalize()
             yield f'{which} with "{c.args["query"]}" in their {where}: {result["total"]}.', c
         elif c.tool == "count_issues":
-            counts = ", ".join(f"{name} {count}" for name, count in result["counts"].items())
+            counts = ", ".join(f"{name} {count}" for name, count in counts_in(result))
             which = f"{c.args.get('state') or 'all'} issues".capitalize()
             yield f"{which} in the tracker, by {c.args['by']}: {counts or 'none'}.", c
         elif c.tool == "read_issue":

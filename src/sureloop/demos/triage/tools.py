@@ -1,14 +1,15 @@
-"""Four narrow tools with typed results. They get the `Tracker` from `ctx.deps`."""
+"""Four narrow tools. They get the `Tracker` from `ctx.deps`."""
 
 import re
 import sqlite3
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from sureloop import Context, Denied, Handoff, NotFound, Tool, Unavailable, tool
+from sureloop import Call, Context, Denied, Handoff, NotFound, Tool, Unavailable, tool
 from sureloop.demos.triage.export import Number, State
-from sureloop.demos.triage.tracker import Counts, Hits, Issue, Tracker, words
+from sureloop.demos.triage.tracker import Hits, Issue, Tracker, words
 
 
 def _searchable(query: str) -> str:
@@ -48,27 +49,53 @@ def read_issue(ctx: Context, number: Number) -> Issue:
 
 
 @tool(effect="read", timeout=10)
-def count_issues(ctx: Context, by: Literal["label", "state"], state: State | None = None) -> Counts:
+def count_issues(ctx: Context, by: Literal["label", "state"], state: State | None = None) -> str:
     """Count all issues by label or by state."""
     tracker: Tracker = ctx.deps
     try:
-        return tracker.count(by, state)
+        counted = tracker.count(by, state)
     except sqlite3.DatabaseError:  # Neither a retry nor the model can repair it.
         raise Handoff(f"The tracker cannot count issues by {by}. What are the counts?") from None
+    # A small model copies a list whole, but gives only the start of a JSON object.
+    lines = [f"- {name}: {count}" for name, count in counted.counts.items()]
+    rest = [f"Rarer labels not shown: {counted.values_left_out}"] if counted.values_left_out else []
+    return "\n".join([f"Found {counted.issues} issues. By {by}:", *lines, *rest])
 
 
-def rests_on_sources(ctx: Context, args: Any) -> bool:
-    """Answer checks come too late for a post, so its sources are checked here."""
-    seen = {
-        str(issue["number"])
-        for c in ctx.calls
+def counts_in(result: str) -> list[tuple[str, str]]:
+    """The names and numbers in a result of `count_issues`."""
+    return re.findall(r"^- (.+): (\d+)$", result, re.MULTILINE)
+
+
+def titles_seen(calls: Iterable[Call]) -> dict[str, str]:
+    """The title of each issue that the run has found or read, by number."""
+    return {
+        str(issue["number"]): issue["title"]
+        for c in calls
         if c.outcome == "ok" and isinstance(c.result, dict)
         for issue in c.result.get("best", [c.result])
         if "number" in issue
     }
-    sources = set(re.findall(r"#(\d+)", args.text))
+
+
+def _with_numbers(ctx: Context, text: str) -> str:
+    """A small model copies a title well but drops its number, so the number is added for it."""
+    cited = set(re.findall(r"#(\d+)", text))
+    named = [
+        f"#{number}"
+        for number, title in titles_seen(ctx.calls).items()
+        # A title of one or two words could be in any text by chance.
+        if number not in cited and len(title.split()) > 2 and title.casefold() in text.casefold()
+    ]
+    return f"{text}\n\nSources: {', '.join(named)}" if named else text
+
+
+def rests_on_sources(ctx: Context, args: Any) -> bool:
+    """Answer checks come too late for a post, so its sources are checked here."""
+    seen = set(titles_seen(ctx.calls))
+    sources = set(re.findall(r"#(\d+)", _with_numbers(ctx, args.text)))
     if not sources or not sources <= seen:
-        found = ", ".join(f"#{number}" for number in sorted(seen)) or "none so far"
+        found = ", ".join(f"#{number}" for number in sorted(seen)) or "none. Use search_issues"
         raise Denied(
             f"A summary must cite issues that you found, as #NUMBER, and no others. Found: {found}."
         )
@@ -81,7 +108,7 @@ def post_summary(
 ) -> Posted:
     """Post the summary. Its text gives each issue that you found, as #NUMBER and its title."""
     tracker: Tracker = ctx.deps
-    return Posted(summary_number=tracker.post(text, key=ctx.key))
+    return Posted(summary_number=tracker.post(_with_numbers(ctx, text), key=ctx.key))
 
 
 TOOLS: list[Tool[..., Any]] = [search_issues, read_issue, count_issues, post_summary]
