@@ -51,6 +51,11 @@ async def test_an_invoice_that_the_vendor_never_sent_reaches_nobody(agent, vendo
     assert run.calls[0].outcome == "denied"
 
 
+async def test_a_malformed_account_reaches_nobody(agent):
+    model = Scripted(call("pay", vendor_id=7, invoice="I-101", cents=1, account="mine"), "No.")
+    assert (await agent.using(model=model).run("Pay")).calls[0].outcome == "denied"
+
+
 def test_a_purchase_order_is_found_by_its_number_or_its_invoice():
     assert tools.purchase_order("I-201") == tools.purchase_order("PO-2")
     assert tools.purchase_order("I-201")["vendor_id"] == 8

@@ -204,3 +204,16 @@ async def test_each_email_of_a_batch_is_described_and_decided_by_itself(agent, d
     await agent.reject(run.id, bob.id, by="eve")
     await agent.approve(run.id, dana.id, by="eve", args={"message": "Come back!"})
     assert [(mail.to, mail.text) for mail in desk.outbox()] == [("dana@co.com", "Come back!")]
+
+
+async def test_an_answer_in_python_syntax_is_sent_back(tmp_path):
+    model = Scripted(call("search_users", text="John"), "{'text': 'John'}", "John Smith.")
+    run = await support.agent.using(model=model, deps=Desk.create(tmp_path)).run("Find John")
+    assert run.result() == "John Smith."
+
+
+async def test_a_list_that_leaves_someone_out_is_sent_back(tmp_path):
+    search = call("search_users", plan="premium", status="expired")
+    model = Scripted(search, "Bob Wilson.", "Bob Wilson and Dana Okafor.")
+    run = await support.agent.using(model=model, deps=Desk.create(tmp_path)).run(REQUESTS[0])
+    assert run.result() == "Bob Wilson and Dana Okafor."

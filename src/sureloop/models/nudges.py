@@ -16,7 +16,7 @@ from sureloop.text import as_text
 
 # A longer request is not repeated at all, because a shortened one could lose a condition.
 MAX_REPEATED_CHARS = 400
-_ANSWER = "answer now in plain sentences: tell the user what the results say, in full"
+_ANSWER = "answer now: tell the user what the results say, in full"
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _IDENTIFIER = re.compile(r"\S*[\d@]\S*")
 

@@ -1,5 +1,6 @@
 """Two reads, and one payment that carries every control."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -8,7 +9,7 @@ from sureloop import Approval, Budget, Context, Deferred, Denied, NotFound, Tool
 from sureloop.demos.payables.service import INBOX, ORDERS, VENDORS, Books, dollars
 
 Invoice = Annotated[str, Field(pattern=r"^I-[0-9]{3}$")]
-Account = Annotated[str, Field(pattern=r"^[A-Z]+-[0-9]+$")]
+LOOK_IT_UP = "Look up the right details with read_email and purchase_order."
 
 
 @tool(effect="read", untrusted=True)  # Anybody can send us an email.
@@ -42,10 +43,9 @@ def known_invoice(ctx: Context[Books], args: Any) -> bool:
     """Otherwise a made-up invoice number, or another vendor's id, would get around `once`."""
     order = _order_of(args.invoice)
     if order is None or ORDERS[order][0] != args.vendor_id:
-        raise Denied(
-            f"Vendor {args.vendor_id} has sent no invoice {args.invoice}."
-            " Look up the right details with read_email and purchase_order."
-        )
+        raise Denied(f"Vendor {args.vendor_id} has sent no invoice {args.invoice}. {LOOK_IT_UP}")
+    if not re.fullmatch(r"[A-Z]+-[0-9]+", args.account):
+        raise Denied(f"That is not an account number. {LOOK_IT_UP}")
     return True
 
 
@@ -78,7 +78,7 @@ def pay(
     vendor_id: int,
     invoice: Invoice,
     cents: Annotated[int, Field(gt=0)],
-    account: Account,
+    account: str,
 ) -> str:
     """Pay an invoice by bank transfer.
 
