@@ -13,9 +13,7 @@ import time
 from itertools import count
 from resource import RUSAGE_SELF, getrusage
 
-import aiohttp
 from compare import serving, stored_mb
-from console import serving as serving_console
 from server import TOOLS
 
 from sureloop import Agent, Approval, Budget, Deferred, File, Limits, tool, wait
@@ -284,6 +282,9 @@ def by_command(url, size):
 
 def over_http(agent, work):
     """Time `work(api)` against the console. The client's own work is part of the time."""
+    # Imported here, so that the other jobs' memory and start-up do not include the console.
+    import aiohttp
+    from console import serving as serving_console
 
     async def with_server():
         async with serving_console(agent) as url, aiohttp.ClientSession(f"{url}/api/") as session:
