@@ -2,9 +2,6 @@
 
 The store is filled with copies of real runs, each about a customer of its own. A run looks the
 customer up and emails them. One in twenty still waits for its approval.
-
-With --timers, every run in the store is asleep instead. It then measures what the idle server
-costs, and how late runs wake while 100 fall due each second.
 """
 
 import argparse
@@ -20,19 +17,17 @@ from pathlib import Path
 import aiohttp
 import uvicorn
 
-from sureloop import Agent, Limits, tool, wait
+from sureloop import Agent, Limits, tool
 from sureloop.cli.serve import listen
 from sureloop.console import Console, Person
 from sureloop.journal import index
-from sureloop.lowlevel import Changes, Journal, Query
+from sureloop.lowlevel import Changes, Journal
 from sureloop.models import Planner, call
 
 SLOW_MS = 100
 USERS = 1_000
 CUSTOMER = "sample@mail.example"
 LONG_RUNS = 10  # More than the console keeps in memory.
-IDLE_SECONDS = 20
-WAKING_RUNS, WAKING_PER_SECOND = 1_000, 100
 
 
 @tool(effect="read")
@@ -58,8 +53,6 @@ def decide(request):
     done = len(request.calls)
     if verb == "Read":
         return call("read_line", number=done) if done < int(rest) - 1 else "Read."
-    if verb == "Sleep":
-        return "Awake." if done else call("wait", seconds=float(rest) - time.time())
     steps = [
         call("find_customer", address=rest),
         call("send_email", to=rest, body="Your plan renews next week."),
@@ -175,42 +168,14 @@ async def pages(agent, options):
     return f"Over {SLOW_MS} ms: {'; '.join(slow)}" if slow else None
 
 
-async def timers(agent, options):
-    sample = await agent.run(f"Sleep {time.time() + 86_400}", user="sample")
-    asleep = await copier(agent.store, sample.id)
-    for n in range(options.runs):
-        await asleep(n, age=0)
-    async with serving(agent):
-        await asyncio.sleep(IDLE_SECONDS / 2)  # The store finishes indexing for search.
-        used = time.process_time()
-        await asyncio.sleep(IDLE_SECONDS)
-        share = (time.process_time() - used) / IDLE_SECONDS
-        print(f"Idle with {options.runs:,} sleeping runs: {share:.2%} of a core")
-        first = time.time() + 3 * IDLE_SECONDS
-        times = [first + n / WAKING_PER_SECOND for n in range(WAKING_RUNS)]
-        runs = [await agent.run(f"Sleep {at}") for at in times]
-        assert time.time() < first, "The machine was too slow to start the runs in time."
-        used = time.process_time()
-        await asyncio.sleep(times[-1] + 2 - time.time())
-        while await agent.store.find(Query(due=time.time(), limit=1)):
-            await asyncio.sleep(0.5)
-        cpu = (time.process_time() - used) / WAKING_RUNS
-    woken = [(await agent.get(run.id)).events[-1].at for run in runs]
-    late = sorted(at - due for at, due in zip(woken, times, strict=True))
-    print(f"From due to done: median {statistics.median(late):.2f} s, worst {late[-1]:.2f} s")
-    print(f"CPU time for each run that woke: {cpu * 1000:.1f} ms")
-    return "Over 1% of a core, or over 2 s late." if share > 0.01 or late[-1] > 2 else None
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=20)
-    parser.add_argument("--timers", action="store_true")
     parser.add_argument("--store", help="An empty store to fill. By default a temporary file.")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        tools = [find_customer, send_email, read_line, wait]
+        tools = [find_customer, send_email, read_line]
         store = given.store or Path(scratch, "runs.db")
         desk = Agent("desk", model=Planner(decide), tools=tools, store=store)
-        raise SystemExit(asyncio.run((timers if given.timers else pages)(desk, given)))
+        raise SystemExit(asyncio.run(pages(desk, given)))
