@@ -12,10 +12,10 @@ def asks_to_post(text: str) -> bool:
 
 
 def posted_if_asked(run: Run[Any], answer: str) -> str | None:
-    """One attempt is enough, because a person or the tool's `permit` may refuse the post."""
+    """Say what the journal shows. One attempt is enough, since the post may be refused."""
     attempted = any(call.tool == "post_summary" for call in run.calls)
     if asks_to_post(run.text) and titles_seen(run.calls) and not attempted:
-        return "The summary is not posted yet. Call post_summary with it as the text."
+        return "The summary is not posted: there has been no call of post_summary."
     return None
 
 
