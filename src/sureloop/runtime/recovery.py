@@ -64,7 +64,12 @@ async def wake(
 
     With `retry`, so is one whose model was unavailable. One that was interrupted never is.
     """
-    journal = await load_own(agent, run_id)
+    return await _wake(agent, await load_own(agent, run_id), retry, patience)
+
+
+async def _wake(
+    agent: Parts[OutputT], journal: Journal, retry: bool, patience: float
+) -> Run[OutputT]:
     if is_due(journal) or (retry and journal.state.reason == "model_unavailable"):
         try:
             await drive(agent, journal, Order())
@@ -86,9 +91,11 @@ async def recover_runs(
     async def wake_in_turn(run_id: str) -> Run[OutputT]:
         journal = await load_own(agent, run_id)
         turn = turns[journal.claim_key]
-        cache.keep(journal)
+        must_wait = turn.locked()
         async with turn:
-            return await wake(agent, run_id, patience=0)
+            if must_wait:
+                await journal.refresh()
+            return await _wake(agent, journal, retry=False, patience=0)
 
     async def work() -> None:
         for position, run_id in todo:
