@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from functools import cache
-from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
@@ -14,11 +12,13 @@ _ORIGINAL = "_original_"  # Under this prefix, a field that is copied on reading
 
 def copy_json(value: Any) -> Any:
     """A copy that shares no dict or list with `value`."""
-    if type(value) is dict:
-        return {k: copy_json(v) if type(v) in _CONTAINERS else v for k, v in value.items()}
-    if type(value) is list:
-        return [copy_json(item) if type(item) in _CONTAINERS else item for item in value]
-    return value
+    if type(value) not in _CONTAINERS:
+        return value
+    copy = value.copy()
+    for key, item in value.items() if type(value) is dict else enumerate(value):
+        if type(item) in _CONTAINERS:
+            copy[key] = copy_json(item)
+    return copy
 
 
 def copied_on_read(*names: str) -> Callable[[type[T]], type[T]]:
@@ -29,7 +29,11 @@ def copied_on_read(*names: str) -> Callable[[type[T]], type[T]]:
     """
 
     def guard(slot: Any) -> property:
-        return property(lambda self: copy_json(slot.__get__(self)), slot.__set__)
+        def read(self: T) -> Any:
+            value = slot.__get__(self)
+            return copy_json(value) if type(value) in _CONTAINERS else value
+
+        return property(read, slot.__set__)
 
     def decorate(cls: type[T]) -> type[T]:
         for name in names:
@@ -40,18 +44,19 @@ def copied_on_read(*names: str) -> Callable[[type[T]], type[T]]:
     return decorate
 
 
+def slot_of(cls: type, name: str) -> str:
+    """The attribute that gives a field's own value, and no copy of it."""
+    return _ORIGINAL + name if hasattr(cls, _ORIGINAL + name) else name
+
+
+def uncopied(value: Any, name: str) -> Any:
+    """A field's own value, for a caller that changes nothing in it."""
+    return getattr(value, slot_of(type(value), name))
+
+
 def values_of(value: Any) -> dict[str, Any]:
     """The fields of a dataclass by name, for encoding. They are no copies, so change none."""
-    names, get_all = _field_getter(value.__class__)
-    return dict(zip(names, get_all(value), strict=False))
-
-
-@cache
-def _field_getter(cls: Any) -> tuple[list[str], Callable[[Any], tuple[Any, ...]]]:
-    names = [each.name for each in fields(cls)]
-    slots = [_ORIGINAL + name if hasattr(cls, _ORIGINAL + name) else name for name in names]
-    # With one name alone, `attrgetter` would give no tuple.
-    return names, attrgetter(*slots, "__class__", "__class__")
+    return {each.name: uncopied(value, each.name) for each in fields(value)}
 
 
 class Encodable:

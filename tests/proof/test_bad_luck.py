@@ -175,6 +175,19 @@ async def test_a_damaged_event_is_named_and_strands_no_other_run(agent, store, l
     assert ledger.read() == ["charge 5"]
 
 
+@pytest.mark.parametrize(
+    ("path", "named"),
+    [("$.type", "type 'new'"), ("$.later", "field 'later'"), ("$.reply.later", "field 'later'")],
+)
+async def test_an_event_of_a_later_release_is_refused_by_name(agent, store, path, named):
+    await agent.run(CHARGE)
+    with closing(sqlite3.connect(store)) as db, db:
+        change = "UPDATE events SET data = json_set(data, ?, 'new') WHERE data LIKE '%Replied%'"
+        db.execute(change, [path])
+    with pytest.raises(StoreError, match=f"has the {named}, unknown to this release"):
+        await agent.runs()
+
+
 async def test_a_store_that_is_removed_under_a_live_process_starts_no_write(agent, store, ledger):
     run = await approved(agent, CHARGE)
     for file in store.parent.glob("runs.db*"):

@@ -7,6 +7,7 @@ by raising `Refused`, or notes what it found in the `Review`.
 
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -53,6 +54,7 @@ class Review:
     record: Any = None  # The values as JSON, which is what people see and the journal keeps.
 
     tool: Tool[..., Any] = field(init=False)
+    write: bool = field(init=False)  # Now, or when the call was made.
     given: dict[str, Any] = field(init=False)
     values: Any = None  # Only the tool itself gets these.
     fingerprints: tuple[str, ...] = ()
@@ -67,10 +69,6 @@ class Review:
 
     def __post_init__(self) -> None:
         self.key = self.call.admitted.key if self.call.admitted else os.urandom(16).hex()
-
-    @property
-    def write(self) -> bool:
-        return self.tool.effect != "read" or self.call.effect not in (None, "read")
 
     def as_write(self) -> duplicates.Write:
         return duplicates.Write(self.call, self.fingerprints, self.exact, self.arguments)
@@ -114,6 +112,7 @@ async def listed(review: Review) -> None:
             "unknown_tool", f"There is no tool {name!r}. The tools are: {toolbox.names()}."
         )
     review.tool = toolbox.tools[call.tool]
+    review.write = review.tool.effect != "read" or call.effect not in (None, "read")
     if review.admitted and bool(review.tool.child) != bool(call.child):
         raise Refused("invalid", "The tool has changed since this call was made.")
 
@@ -172,8 +171,8 @@ async def only_once(review: Review) -> None:
 
 
 async def within_budgets(review: Review) -> None:
-    state, store = review.gate.state, review.gate.journal.store
     for budget in review.tool.budgets:
+        state, store = review.gate.state, review.gate.journal.store
         amount, limit = Decimal(str(await review.ask(budget.amount, is_amount))), budget.limit
         per = budget.per and _key_text(await review.ask(budget.per, is_key))
         if amount < 0:
@@ -194,9 +193,8 @@ async def approved(review: Review) -> None:
     if admitted and not review.write and admitted.expires_at is None:
         review.standing_by = admitted.standing_by  # A read is judged once, when it is proposed.
         return
-    restored = any(run.state.restored for run in lineage(gate.journal))
     # A child's own writes ask for themselves, so handing it the task need not.
-    suspect = review.write and not tool.child and (await review.untrusted() or restored)
+    suspect = review.write and not tool.child and (await review.untrusted() or _restored(gate))
     asked_before = review.edited or (admitted and admitted.expires_at is not None)
     must_ask = bool(suspect or asked_before or review.duplicate)
     if not (must_ask or await review.ask(rule.when, is_bool)):
@@ -236,6 +234,10 @@ def review_of(gate: Gate, call: CallState) -> Review:
     return Review(gate, call, call.arguments, admitted, record=admitted and admitted.args)
 
 
+def _restored(gate: Gate) -> bool:
+    return any(run.state.restored for run in lineage(gate.journal))
+
+
 async def _standing_approver(review: Review) -> str | None:
     """Who approved this tool for the rest of the conversation, if they may approve this call."""
     gate, tool = review.gate, review.tool
@@ -254,18 +256,20 @@ async def _standing_approver(review: Review) -> str | None:
 
 async def admit(gate: Gate, call: CallState) -> None:
     """Take a proposed call through the checks, and record how far it got."""
+    tool = gate.toolbox.tools.get(call.tool)
+    if tool and tool.effect == "read" and not call.admitted:  # No other call's checks depend on it.
+        return await gate.journal.stage(await verdict(gate, call))
     async with gate.lock:
         event = await verdict(gate, call)
         # Another process may take the same `once` key, and a sibling must be able to see a write.
         if isinstance(event, Admitted) and (
             event.once or (event.fingerprints and gate.journal.parent)
         ):
-            try:
+            with suppress(OverLimit):  # It did. The call is still proposed, and is checked again.
                 await gate.journal.append(event)
-            except OverLimit:  # It did. The call is still proposed, and the next pass refuses it.
-                return
         else:
             await gate.journal.stage(event)
+    return None
 
 
 async def verdict(gate: Gate, call: CallState) -> Admitted | Finished:

@@ -4,9 +4,9 @@ A write is dropped only when it is certain that it would add nothing. In every o
 writes that look alike, a person is asked, and is told of the first.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sureloop import clock
 from sureloop.calls import Call
@@ -24,8 +24,7 @@ CANDIDATES = 10  # How many of the latest identical calls are looked at.
 OLD_RUNS_AT_ONCE = 1000
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(NamedTuple):
     """The write that is being checked."""
 
     call: CallState
@@ -60,7 +59,8 @@ async def in_family(gate: Gate, write: Write) -> Duplicate | None:
             if root.conversation
             else Query(prefix=root.run_id)
         )
-        relatives = await _in_other_runs(gate, write, gate.journal.keys.family_write, old_runs)
+        keys = [gate.journal.keys.of_write(each).family for each in write.fingerprints]
+        relatives = await _in_other_runs(gate, write, keys, old_runs)
         relatives = [other for other in relatives if not await _was_left(gate, other.call)]
     for other in relatives:
         if other.call.outcome in (None, "unknown") and write.surely_equals(other):
@@ -122,7 +122,8 @@ async def of_same_user(gate: Gate, write: Write) -> Duplicate | None:
     """The same user's identical write in any run of the agent: open, or done in the last day."""
     root, since = gate.journal.root.state.started, clock.now() - SAME_USER_SECONDS
     old_runs = Query(agent=root.agent, user=root.user, limit=OLD_RUNS_AT_ONCE)
-    for other in await _in_other_runs(gate, write, gate.journal.keys.user_write, old_runs):
+    keys = [gate.journal.keys.of_write(each).user for each in write.fingerprints]
+    for other in await _in_other_runs(gate, write, keys, old_runs):
         # Whoever approved the other call as a duplicate has already accepted that there are two.
         accepted = other.duplicate_of and write.call.approved_by
         if not accepted and (other.call.outcome in (None, "unknown") or other.call.at >= since):
@@ -131,13 +132,14 @@ async def of_same_user(gate: Gate, write: Write) -> Duplicate | None:
 
 
 async def _in_other_runs(
-    gate: Gate, write: Write, key_of: Callable[[str], str], old_runs: Query
+    gate: Gate, write: Write, keys: list[str], old_runs: Query
 ) -> list[IndexedCall]:
     """Calls that share a fingerprint with the write and may take effect, latest first."""
     store, now = gate.journal.store, clock.now()
     await index_old_runs(store, old_runs)
-    keys = [key_of(each) for each in write.fingerprints]
     found = await store.calls_with(keys, CANDIDATES, but_run=gate.journal.run_id)
+    if not found:
+        return []
     others = [IndexedCall.decode(data) for rows in found.values() for data in rows]
     # Two calls that were checked at the same moment may have missed each other. When they are
     # checked again, the older one goes ahead, and the newer one counts as its duplicate.

@@ -16,21 +16,17 @@ from sureloop.tools.parsing import Invalid, parse_arguments
 def missing_code(gate: Gate, call: CallState) -> str | None:
     """What this process lacks of the code under which a call was made, if anything."""
     tool, admitted = gate.toolbox.tools.get(call.tool), call.admitted
-    if not tool and gate.toolbox.toolsets:  # They have not been asked, so one of them may have it.
-        return None
-    if tool and admitted and (lacking := set(admitted.guards or ()) - set(guards_of(tool))):
-        return f"the {min(lacking)} of {tool.name}"
-    if tool and admitted and admitted.child and not tool.child:
-        return f"the agent behind {tool.name}"
-    offered = gate.state.offered(call.tool)
     if not tool:
-        return f"the tool {call.tool}" if admitted or offered else None
-    changed = (
-        admitted
-        and offered
-        and offered["parameters"] != gate.toolbox.records[tool.name]["parameters"]
-    )
-    if changed and not _accepts(tool, call):
+        if gate.toolbox.toolsets:  # They have not been asked, so one of them may have it.
+            return None
+        return f"the tool {call.tool}" if admitted or gate.state.offered(call.tool) else None
+    if not admitted:
+        return None
+    if admitted.guards and (lacking := set(admitted.guards) - set(guards_of(tool))):
+        return f"the {min(lacking)} of {tool.name}"
+    if admitted.child and not tool.child:
+        return f"the agent behind {tool.name}"
+    if _has_changed(gate, tool) and not _accepts(tool, call):
         return f"the version of {tool.name} that takes this call's values"
     return None
 
@@ -43,6 +39,14 @@ def require_code(gate: Gate, call: CallState) -> None:
         )
 
 
+def _has_changed(gate: Gate, tool: Tool[..., Any]) -> bool:
+    """Whether the tool had other parameters when the run's open calls were proposed."""
+    if gate.state.tools is gate.toolbox.record:
+        return False
+    then, now = gate.state.offered(tool.name), gate.toolbox.records[tool.name]
+    return then is not None and then["parameters"] != now["parameters"]
+
+
 def _accepts(tool: Tool[..., Any], call: CallState) -> bool:
     try:
         _, record = tool.schema.validate(parse_arguments(call.arguments))
@@ -52,5 +56,9 @@ def _accepts(tool: Tool[..., Any], call: CallState) -> bool:
 
 
 def guards_of(tool: Tool[..., Any]) -> tuple[str, ...]:
-    hooks = {"permit": tool.permit, "once key": tool.once}
-    return (*(name for name in hooks if hooks[name]), *(f"budget {b.name}" for b in tool.budgets))
+    guards = ["permit"] if tool.permit else []
+    if tool.once:
+        guards.append("once key")
+    for budget in tool.budgets:
+        guards.append(f"budget {budget.name}")
+    return tuple(guards)

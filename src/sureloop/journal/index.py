@@ -5,31 +5,39 @@ duplicates in other runs. Reservations serve the rules that must hold however ma
 the store refuses a commit that would use a `once` key twice or pass a budget.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from decimal import Decimal
-from itertools import islice
+from typing import NamedTuple
 
 from sureloop import clock
 from sureloop import events as ev
 from sureloop.calls import Call
+from sureloop.codec import from_stored, to_stored
+from sureloop.files import File
 from sureloop.journal.call import UNSTARTED, CallState
-from sureloop.journal.format import build
 from sureloop.journal.state import State
-from sureloop.stores import LISTED_PENDING, CallRow, Reservation, Summary
+from sureloop.stores import LISTED_PENDING, CallRow, Changes, Reservation, Summary
 from sureloop.text import as_text, digest, dumps, loads
-from sureloop.values import values_of
 
 ONE, NOTHING = Decimal(1), Decimal(0)
 FIRST_NOTICE_RETRY_SECONDS = 5
 LONGEST_NOTICE_RETRY_SECONDS = 900
 
 
-@dataclass(frozen=True, slots=True)
+class WriteKeys(NamedTuple):
+    """The hashes by which a write is found from related runs, and from any run of its user."""
+
+    family: str
+    user: str
+
+
 class Keys:
     """The hashes under which things are indexed and reserved, for the runs of one tree."""
 
-    root: ev.Started
+    def __init__(self, root: ev.Started) -> None:
+        self.root = root
+        self._writes: dict[str, WriteKeys] = {}
 
     def _in_family(self, *parts: str) -> str:
         """A key that is shared by a conversation with all its child runs, or else by the tree."""
@@ -37,17 +45,71 @@ class Keys:
         family = ("conversation", root.conversation) if root.conversation else root.run_id
         return digest(root.sandbox, root.agent, root.user, family, *parts)
 
-    def family_write(self, fingerprint: str) -> str:
-        return self._in_family("write", fingerprint)
-
-    def user_write(self, fingerprint: str) -> str:
-        return digest(self.root.sandbox, self.root.agent, self.root.user, fingerprint)
+    def of_write(self, fingerprint: str) -> WriteKeys:
+        if fingerprint not in self._writes:
+            root = self.root
+            of_user = digest(root.sandbox, root.agent, root.user, fingerprint)
+            self._writes[fingerprint] = WriteKeys(self._in_family("write", fingerprint), of_user)
+        return self._writes[fingerprint]
 
     def untrusted(self) -> str:
         return self._in_family("untrusted")
 
     def standing(self, agent: str, tool: str) -> str:
         return self._in_family("standing", agent, tool)
+
+
+class Indexer:
+    """Works out what goes into each commit of one run. After a failed commit it is out of date."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._unlisted: dict[CallState, None] = {}  # See `is_looked_up`.
+        self._listed_as: object = None
+
+    def new_summary(self) -> Summary | None:
+        """None while the run is running, unless what people see of it in lists has changed."""
+        before, self._listed_as = self._listed_as, self._listing()
+        unchanged = self._state.status == "running" and before == self._listed_as
+        return None if unchanged else summarize(self._state)
+
+    def changes(
+        self,
+        events: Sequence[ev.Event],
+        calls: Iterable[CallState],
+        files: Sequence[File],
+        keys: Keys,
+    ) -> Changes:
+        """What to commit with these events, which have changed these calls."""
+        reservations = event_reservations(events, self._state.started.agent, keys)
+        listed = self._sort(calls, reservations)
+        rows = [call_row(call, keys) for call in listed] if listed else ()
+        return Changes(rows, reservations, files, search_text(events))
+
+    def count_as_indexed(self, calls: Iterable[CallState]) -> None:
+        """Note calls whose changes have been committed already, perhaps by another process."""
+        if self._state.events:
+            self._sort(calls, [])
+            self._listed_as = self._listing()
+
+    def _sort(self, calls: Iterable[CallState], reservations: list[Reservation]) -> list[CallState]:
+        """The calls whose rows are due now. What the calls take or free joins `reservations`."""
+        due = []
+        for call in dict.fromkeys(calls):
+            reservations += call_reservations(call)
+            if is_looked_up(call):
+                self._unlisted.pop(call, None)
+                due.append(call)
+            else:
+                self._unlisted[call] = None
+        if self._state.status != "running":
+            due += self._unlisted
+            self._unlisted = {}
+        return due
+
+    def _listing(self) -> object:
+        state = self._state
+        return state.status, state.pending, len(state.notified), len(state.failed_notices)
 
 
 def ref_key(sandbox: str | None, ref: str) -> str:
@@ -78,7 +140,7 @@ def summarize(state: State) -> Summary:
         text=started.text[:200],
         status=state.status,
         reason=state.reason,
-        pending=tuple(islice(pending, LISTED_PENDING)),
+        pending=pending[:LISTED_PENDING],
         created=started.at,
         updated=state.events[-1].at,
         due=due_at(state),
@@ -117,13 +179,12 @@ def notice_due_at(state: State) -> float | None:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class IndexedCall:
+class IndexedCall(NamedTuple):
     """A call, with what the duplicate check needs to know of it."""
 
     call: Call
     exact: bool | None = None
-    arguments: str = ""  # A hash of the arguments as they were given.
+    arguments: str = ""  # A hash of the arguments as they were given, if `exact` is not known.
     expires_at: float | None = None
     duplicate_of: str | None = None
 
@@ -131,18 +192,19 @@ class IndexedCall:
     def of(call: CallState) -> "IndexedCall":
         if not (admitted := call.admitted):
             return IndexedCall(call.view())
-        exact, arguments = admitted.exact, digest(call.arguments)
+        exact = admitted.exact
+        arguments = digest(call.arguments) if admitted.fingerprints and exact is None else ""
         return IndexedCall(call.view(), exact, arguments, call.expires_at, admitted.duplicate_of)
 
     def encode(self) -> str:
         checks = self.exact, self.arguments, self.expires_at, self.duplicate_of
-        return dumps({**values_of(self.call), "checks": checks}).decode()
+        return f'{to_stored(self.call)[:-1]},"checks":{dumps(checks).decode()}}}'
 
     @staticmethod
     def decode(data: str) -> "IndexedCall":
         fields = loads(data)
         checks = fields.pop("checks")
-        return IndexedCall(build(Call, fields), *checks)
+        return IndexedCall(from_stored(Call, fields), *checks)
 
 
 def is_looked_up(call: CallState) -> bool:
@@ -161,7 +223,7 @@ def call_row(call: CallState, keys: Keys) -> CallRow:
     lookups: list[str] = []
     if admitted and call.may_take_effect:
         for fingerprint in admitted.fingerprints or ():
-            lookups += keys.family_write(fingerprint), keys.user_write(fingerprint)
+            lookups += keys.of_write(fingerprint)
     if admitted and (call.suspended or (call.first_attempt and call.first_attempt.keyed)):
         refs = admitted.key, call.suspended and call.suspended.ref
         lookups += [ref_key(started.sandbox, ref) for ref in refs if ref]
@@ -216,17 +278,20 @@ def _held_by(call: CallState) -> Iterator[Reservation]:
             yield Reservation(charge.key, call.id, amount, attempt.at, limit, expires)
 
 
-def event_reservations(event: ev.Event, started: ev.Started, keys: Keys) -> Iterator[Reservation]:
-    """What one event tells the runs that come after it."""
-    if isinstance(event, ev.Started):  # This takes nothing, and fails if the id was deleted.
-        yield Reservation(deleted_key(event.run_id), "", NOTHING, event.at, limit=NOTHING)
-    if isinstance(event, (ev.Started, ev.Attempted)) and event.untrusted:
-        yield Reservation(keys.untrusted(), event.run_id, ONE, event.at)
-    if isinstance(event, ev.Decided) and event.always:
-        yield Reservation(keys.standing(started.agent, event.tool), event.by, ONE, event.at)
+def event_reservations(events: Sequence[ev.Event], agent: str, keys: Keys) -> list[Reservation]:
+    """What these events of one of the agent's runs tell the runs that come after it."""
+    made = []
+    for event in events:
+        if isinstance(event, ev.Started):  # This takes nothing, and fails if the id was deleted.
+            made.append(Reservation(deleted_key(event.run_id), "", NOTHING, event.at, NOTHING))
+        if isinstance(event, (ev.Started, ev.Attempted)) and event.untrusted:
+            made.append(Reservation(keys.untrusted(), event.run_id, ONE, event.at))
+        if isinstance(event, ev.Decided) and event.always:
+            made.append(Reservation(keys.standing(agent, event.tool), event.by, ONE, event.at))
+    return made
 
 
-def search_text(events: list[ev.Event]) -> str | None:
+def search_text(events: Sequence[ev.Event]) -> str | None:
     """The words of the user and the answer, by which search finds a run."""
     texts = []
     for event in events:

@@ -15,11 +15,12 @@ from typing import Any
 
 from sureloop import clock
 from sureloop import events as ev
+from sureloop.codec import UnknownName
 from sureloop.errors import RunBusy, StoreError, UnknownRun, UsageError, log
 from sureloop.files import File
 from sureloop.journal import index
 from sureloop.journal.call import CallState
-from sureloop.journal.format import UnknownEvent, decode, encode
+from sureloop.journal.format import decode, encode
 from sureloop.journal.observers import Observer, publish
 from sureloop.journal.run import Run
 from sureloop.journal.state import State
@@ -46,10 +47,8 @@ class Journal:
         self.lock = asyncio.Lock()
         # These events are part of the state already, and go into the next commit.
         self.staged: list[ev.Event] = []
-        self._reservations: list[Reservation] = []
-        self._changed_calls: dict[str, CallState] = {}
-        self._unlisted_calls: dict[str, CallState] = {}  # See `index.is_looked_up`.
-        self._listed_as: object = None
+        self._changed_calls: list[CallState] = []
+        self._indexer = index.Indexer(self.state)
 
     @property
     def root(self) -> "Journal":
@@ -98,7 +97,9 @@ class Journal:
         if self.staged:  # Their commit will meet whatever was missed.
             return False
         missed = rows[1:] if known else rows
-        changed: dict[CallState, None] = {}
+        if not missed:
+            return False
+        changed: list[CallState] = []
         try:
             for seq, row in enumerate(missed, known + 1):
                 event = decode(row, self.run_id, seq)
@@ -153,13 +154,9 @@ class Journal:
 
     # Writing.
 
-    @property
-    def lost(self) -> bool:
-        """Whether another driver may have taken the run over."""
-        return self.claim is not None and (self.overtaken or not self.claim.held())
-
     def check_claim(self) -> None:
-        if self.lost:
+        """Raise if another driver may have taken the run over."""
+        if self.claim and (self.overtaken or not self.claim.held()):
             raise RunBusy(f"This process lost its hold on run {self.run_id}, and has stopped.")
 
     async def stage(self, event: ev.Event) -> None:
@@ -177,8 +174,7 @@ class Journal:
         if self.clock_zero is not None:
             fill_in(event, "elapsed", math.ceil((time.monotonic() - self.clock_zero) * 1e4) / 1e4)
         self.staged.append(event)
-        self._note_changed(self.state.apply(event))
-        self._reservations += index.event_reservations(event, self.state.started, self.keys)
+        self._changed_calls += self.state.apply(event)
         return True
 
     async def append(
@@ -206,8 +202,8 @@ class Journal:
                 earlier = list(self.staged)
                 try:
                     self.check_claim()
-                    added = [event for event in decide() if self._stage(event)]
-                    batch, changed = self.staged, list(self._changed_calls.values())
+                    added = list(filter(self._stage, decide()))
+                    batch, changed = self.staged, self._changed_calls
                     if not batch or await self._commit(files if added else (), sync):
                         break
                 except OverLimit:
@@ -237,59 +233,31 @@ class Journal:
             self.unsynced = False
 
     async def _commit(self, files: Sequence[File], sync: bool) -> bool:
-        state, batch = self.state, self.staged
-        running = state.status == "running"
-        calls = [call for call in self._changed_calls.values() if index.is_looked_up(call)]
-        if not running:
-            calls += self._unlisted_calls.values()
-        keys = self.keys
-        rows = [index.call_row(call, keys) for call in calls]
-        # A step of a running run rewrites its row in lists only if what people see there changes.
-        listed = running and self._listed_as == self._listing()
+        batch = self.staged
+        driving_on = self.claim and self.state.status == "running"
         # A driver's other events survive `kill -9` too, and only a power cut can lose them.
-        durable = sync and (not (running and self.claim) or any(map(_is_about_an_effect, batch)))
+        durable = sync and (not driving_on or any(map(_is_about_an_effect, batch)))
         committed = await self.store.append(
             self.run_id,
             batch[0].seq,
-            [encode(event) for event in batch],
-            summary=None if listed else index.summarize(state),
+            list(map(encode, batch)),
+            summary=self._indexer.new_summary(),
             durable=durable,
             claim=self.claim,
-            changes=Changes(rows, self._reservations, files, index.search_text(batch)),
+            changes=self._indexer.changes(batch, self._changed_calls, files, self.keys),
         )
         if committed:
-            self._count_as_committed()
+            self.staged, self._changed_calls = [], []
             self.unsynced = not durable and (self.unsynced or not sync)
         return committed
-
-    def _note_changed(self, calls: Iterable[CallState]) -> None:
-        for call in calls:
-            self._changed_calls[call.id] = call
-            if index.is_looked_up(call):
-                self._unlisted_calls.pop(call.id, None)
-            else:
-                self._unlisted_calls[call.id] = call
-            self._reservations += index.call_reservations(call)
-
-    def _count_as_committed(self) -> None:
-        self.staged, self._reservations, self._changed_calls = [], [], {}
-        if self.state.events:
-            self._listed_as = self._listing()
-            if self.state.status != "running":
-                self._unlisted_calls = {}
-
-    def _listing(self) -> object:
-        state = self.state
-        return state.status, state.pending, len(state.notified), len(state.failed_notices)
 
     def _rewind(self, keep_staged: list[ev.Event]) -> None:
         """Take back the staged events, whose commit has failed."""
         if self.staged:
-            committed = self.state.events[: -len(self.staged)]
-            self.state.refold(committed)
-            self._unlisted_calls = {}
-            self._note_changed(self.state.calls.values())
-            self._count_as_committed()
+            self.state.refold(self.state.events[: -len(self.staged)])
+            self.staged, self._changed_calls = [], []
+            self._indexer = index.Indexer(self.state)
+            self._indexer.count_as_indexed(self.state.calls.values())
         for event in keep_staged:
             self._stage(event)
 
@@ -308,7 +276,7 @@ class Journal:
 
     def _unreadable(self, seq: int, error: Exception) -> StoreError:
         where = f"Event {seq} of run {self.run_id} in {self.store.place}"
-        if isinstance(error, UnknownEvent):
+        if isinstance(error, UnknownName):
             return StoreError(f"{where} has {error}, unknown to this release. Upgrade Sureloop.")
         return StoreError(f"{where} is damaged. Restore the store from a backup.")
 
@@ -330,7 +298,7 @@ def _is_about_an_effect(event: ev.Event) -> bool:
 
 
 def _log_outcomes(run_id: str, calls: list[CallState]) -> None:
-    for call in calls if log.isEnabledFor(logging.INFO) else ():
+    for call in dict.fromkeys(calls) if log.isEnabledFor(logging.INFO) else ():
         if call.outcome:
             tool = call.tool if call.effect else "?"  # An unlisted name is the model's own text.
             line = "run=%s tool=%s outcome=%s seconds=%.3f retries=%d"

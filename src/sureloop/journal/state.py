@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +16,7 @@ from sureloop.journal.run import Run
 from sureloop.limits import Limits
 from sureloop.messages import Reply, ToolCall, Usage
 from sureloop.text import dumps
+from sureloop.values import uncopied
 
 WITHDRAWN = "Not run, because the user added a message first."
 STILL_FINISHING = "Still finishing when the run was cancelled. It may or may not take effect."
@@ -39,9 +39,10 @@ class Turn:
 
     @property
     def unusable(self) -> bool:
-        if self.calls:
-            return all(call.outcome in ("invalid", "unknown_tool") for call in self.calls)
-        return self.correction is not None
+        for call in self.calls:
+            if call.outcome not in ("invalid", "unknown_tool"):
+                return False
+        return bool(self.calls) or self.correction is not None
 
 
 class State:
@@ -103,26 +104,22 @@ class State:
 
     def allows(self, event: ev.Event) -> bool:
         """Whether this event may come next."""
-        match event:
-            case ev.CallEvent() if event.call in self.calls:
-                return self.calls[event.call].allows(event)
-            case ev.CallEvent():
-                return isinstance(event, ev.Proposed) and not self.ended
-            case ev.Started():
-                return not self.events
-            case ev.Notified():
-                return True
-            case ev.Answered() if self.unread:
-                return False
-        return bool(self.events) and not self.ended
+        if isinstance(event, ev.CallEvent):
+            if call := self.calls.get(event.call):
+                return call.allows(event)
+            return isinstance(event, ev.Proposed) and not self.ended
+        if not self.events or isinstance(event, ev.Started):
+            return not self.events and isinstance(event, ev.Started)
+        if isinstance(event, ev.Notified):
+            return True
+        return not (self.ended or (self.unread and isinstance(event, ev.Answered)))
 
     def apply(self, event: ev.Event) -> list[CallState]:
         """Fold in one event, and return the calls that it changed."""
         self.events.append(event)
         self.seconds = event.elapsed or self.seconds
         self._status = None
-        if isinstance(event, ev.CallEvent) and event.call in self.calls:
-            call = self.calls[event.call]
+        if isinstance(event, ev.CallEvent) and (call := self.calls.get(event.call)):
             before = call.outcome
             self._note_facts(call, event)
             call.apply(event)
@@ -152,7 +149,7 @@ class State:
                     self.limits = _limits(**vars(self.limits) | changes)
             case ev.Configured():
                 for name in ("instructions", "tools", "labels"):
-                    if (value := getattr(event, name)) is not None:
+                    if (value := uncopied(event, name)) is not None:
                         setattr(self, name, value)
             case ev.Steered():
                 self.unread.append(event)
@@ -255,10 +252,16 @@ class State:
     def _track(self, call: CallState, outcome_before: str | None) -> None:
         """File a call that has changed under its new stage."""
         self._stale_views[call.position] = call
-        if call.items or call in self._with_items:
+        if call.items:
+            self._with_items.add(call)
             self._pending = None
-        (self._with_items.add if call.items else self._with_items.discard)(call)
-        (self._runnable.add if call.runnable else self._runnable.discard)(call)
+        elif call in self._with_items:
+            self._with_items.remove(call)
+            self._pending = None
+        if call.runnable:
+            self._runnable.add(call)
+        else:
+            self._runnable.discard(call)
         if call.stage == "proposed":
             self._proposed[call.id] = call
         else:
@@ -316,23 +319,23 @@ class State:
 
     @property
     def status(self) -> Status:
-        self._status = self._status or self._work_out_status()
+        if not self._status:
+            self._status = self._work_out_status()
         return self._status
 
     def _work_out_status(self) -> Status:
         if self.ended:
             return "done" if isinstance(self.ended, ev.Answered) else "cancelled"
+        waits = self._with_items and self._first_wait()
         if self.halted:
-            return "waiting" if self._first_wait() else self.halted.status
-        return (
-            "waiting"
-            if self._first_wait() and not self._proposed and not self.ready()
-            else "running"
-        )
+            return "waiting" if waits else self.halted.status
+        return "waiting" if waits and not self._proposed and not self.ready() else "running"
 
     def _first_wait(self) -> Pending | None:
-        calls = self.open_calls.values() if self._with_items else ()
-        return next((item for call in calls for item in call.items.values()), None)
+        for call in self.open_calls.values():
+            for item in call.items.values():
+                return item
+        return None
 
     @property
     def reason(self) -> str | None:
@@ -347,7 +350,7 @@ class State:
 
     @property
     def usage(self) -> Usage:
-        return sum((c.delegated.usage for c in self.delegations if c.delegated), self.own_usage)
+        return sum([c.delegated.usage for c in self.delegations if c.delegated], self.own_usage)
 
     def offered(self, tool: str) -> dict[str, Any] | None:
         """The tool as it was when the run's open calls were proposed."""
@@ -363,16 +366,18 @@ class State:
         """The calls whose turn it is: one write, or reads or independent children together."""
         if not (self._runnable or self._blocking):
             return []
-        calls = iter(self.open_calls.values())
-        first = next(calls, None)
-        if first is None:
-            return []
-        together = [first, *takewhile(lambda call: are_independent(first, call), calls)]
-        if first.effect == "read":
-            return [call for call in together if call.runnable]
-        # Nobody need decide on a write that can only be skipped.
-        writes = [c for c in together if c.runnable or (c.stage == "approval" and self.blocked(c))]
-        return writes if first.group == CHILDREN else writes[:1]
+        first, ready = None, []
+        for call in self.open_calls.values():
+            if first and not are_independent(first, call):
+                break
+            first = first or call
+            write = first.effect != "read"
+            # Nobody need decide on a write that can only be skipped.
+            if call.runnable or (write and call.stage == "approval" and self.blocked(call)):
+                ready.append(call)
+                if write and first.group != CHILDREN:
+                    break
+        return ready
 
     def blocked(self, write: CallState, group: str | None = None) -> bool:
         """Whether an earlier write of the same reply, on which this one depends, was not done."""
@@ -388,6 +393,8 @@ class State:
 
     def waits_to_review(self) -> list[CallState]:
         """The calls with a wait that has run out, or with a doubt, here or in their child."""
+        if not self._with_items:
+            return []
         now = clock.now()
         calls = {
             self.items[item.id] if item.run_id == self.started.run_id else self._holder_of(item)

@@ -243,7 +243,7 @@ class Hosted(RequestWriter):
         if reader.problem:  # Neither half a call nor half of the reasoning can be used.
             return Reply(text, usage=usage, model=self.name, problem=reader.problem)
         native = {self.protocol: reader.native} if reader.native else None
-        calls = tuple(schemas.as_declared(c, request.tools, style.dialect) for c in reader.calls)
+        calls = tuple([schemas.as_declared(c, request.tools, style.dialect) for c in reader.calls])
         reply = Reply(text, calls, usage, self.name, native)
         enveloped = style.as_json and json_mode.applies(request)
         return json_mode.read(reply, request) if enveloped else reply

@@ -13,6 +13,7 @@ from typing import Any
 from sureloop.limits import MAX_NESTING
 from sureloop.messages import ToolCall, ToolSpec
 from sureloop.models import exact_json
+from sureloop.models.wire import past_arguments
 from sureloop.text import dumps
 
 Schema = dict[str, Any]
@@ -113,10 +114,10 @@ def _name(name: str, allowed: re.Pattern[str]) -> str:
 
 def as_sent(call: ToolCall, dialect: Dialect) -> ToolCall:
     """A past call under the names that the provider knows. It refuses history with others."""
-    arguments = call.arguments
+    name, arguments = _name(call.tool, dialect.tool_name), past_arguments(call)
     if allowed := dialect.parameter_name:
         arguments = _rename_fields(arguments, lambda name: _name(name, allowed))
-    return ToolCall(_name(call.tool, dialect.tool_name), arguments)
+    return call if (name, arguments) == (call.tool, call.arguments) else ToolCall(name, arguments)
 
 
 def as_declared(call: ToolCall, tools: Sequence[ToolSpec], dialect: Dialect) -> ToolCall:

@@ -29,6 +29,7 @@ MAX_JSON_BYTES = 8 * 2**20  # Of a reply that is not streamed, or of one event o
 MAX_JSON_CONTAINERS = 500_000  # An empty object takes over twenty times its size in memory.
 # After a stream's last event, the wait for its end, without which the connection cannot be reused.
 LINGER_SECONDS = 0.25
+_SENT_APART_BYTES = 2**16
 
 
 def _new_session() -> aiohttp.ClientSession:
@@ -55,7 +56,10 @@ class _Joined(aiohttp.Payload):
         return self._value.size()
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        await writer.write(self._value.joined())
+        body = self._value.joined()
+        if len(body) > _SENT_APART_BYTES:  # Otherwise aiohttp copies it, to join it to the headers.
+            writer.send_headers()
+        await writer.write(body)
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
         return self._value.joined().decode(encoding, errors)

@@ -85,7 +85,9 @@ def count(fields: Any, name: str) -> int:
 
 def reported_cost(usage: Any) -> float | None:
     """What a gateway such as OpenRouter charged, with what it passed on to the user's own key."""
-    amounts = [usage.get("cost")]
+    if "cost" not in usage:
+        return None
+    amounts = [usage["cost"]]
     if usage.get("is_byok"):
         amounts.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
     if all(type(amount) in (int, float) and 0 <= amount < 1e9 for amount in amounts):

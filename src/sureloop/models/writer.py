@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from sureloop.files import File
-from sureloop.messages import Message, Reply, Results, ToolCall, ToolSpec, UserMessage
+from sureloop.messages import Message, Reply, Results, ToolSpec, UserMessage
 from sureloop.models import json_mode, schemas
 from sureloop.models.base import Request
 from sureloop.models.providers import Provider
-from sureloop.models.wire import EMPTY, Body, CallIds, items, past_arguments
+from sureloop.models.wire import EMPTY, Body, CallIds, items
 from sureloop.text import dumps
 
 
@@ -26,7 +26,7 @@ class Style(NamedTuple):
 
 def files_of(message: Message) -> tuple[File, ...]:
     if isinstance(message, Results):
-        return tuple(file for result in message.results for file in result.files)
+        return tuple([file for result in message.results for file in result.files])
     return message.files if isinstance(message, UserMessage) else ()
 
 
@@ -175,9 +175,7 @@ class RequestWriter(ABC):
                 native = native.get(self.protocol) if isinstance(native, dict) else None
                 if not message.calls:
                     return self._encode_reply(message, (), native)
-                calls = (ToolCall(call.tool, past_arguments(call)) for call in message.calls)
-                sent = Reply(message.text, tuple(schemas.as_sent(c, style.dialect) for c in calls))
-                return self._encode_reply(sent, ids.at(position), native)
+                return self._encode_reply(_as_sent(message, style), ids.at(position), native)
             text, files = _with_text_files(message.text, files) if files else (message.text, ())
             return self._encode_user(text if text.strip() else EMPTY, files)
 
@@ -188,8 +186,13 @@ class RequestWriter(ABC):
         return parts
 
 
+def _as_sent(reply: Reply, style: Style) -> Reply:
+    calls = tuple([schemas.as_sent(call, style.dialect) for call in reply.calls])
+    return reply if calls == reply.calls else Reply(reply.text, calls)
+
+
 def _sendable(message: Results) -> Results:
-    if not any(result.files for result in message.results):
+    if not files_of(message):
         return message
     contents = (
         (result, *_with_text_files(result.text, result.files)) for result in message.results

@@ -16,7 +16,7 @@ from sureloop.messages import Usage
 LISTED_PENDING = 5  # A run's row holds only this many items, so that rewriting it stays cheap.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Summary:
     """A run's row in lists, written with its events. Only its figures lag, while it runs."""
 
@@ -44,7 +44,7 @@ class Summary:
     number: int = 0  # Set by the store when it lists runs. It grows in the order of creation.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Query:
     """Which runs to list, newest first. A field left as None does not filter."""
 
@@ -71,7 +71,7 @@ class Query:
     offset: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CallRow:
     """A call's row in the index of calls. A later row with the same id and run replaces it."""
 
@@ -135,8 +135,7 @@ class OverLimit(Exception):
     """A reservation would pass its limit, so nothing was committed."""
 
 
-@dataclass(frozen=True, slots=True)
-class Changes:
+class Changes(NamedTuple):
     """What is committed together with a run's events."""
 
     calls: Sequence[CallRow] = ()

@@ -1,12 +1,13 @@
 """The rows that both databases hold, and the values that they are made from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from sureloop.codec import to_stored
 from sureloop.errors import HandedOver
 from sureloop.stores.base import CallRow, Reservation, Summary
 from sureloop.stores.words import labels
@@ -31,7 +32,8 @@ class RunRow(NamedTuple):
     @classmethod
     def of(cls, run: Summary) -> "RunRow":
         fixed = (run.agent, run.user, run.conversation, run.parent, run.created, run.sandbox)
-        return cls(run.status, run.waiting, run.due, run.notify, dumps(run).decode(), *fixed)
+        summary = to_stored(run, keep_none=True)
+        return cls(run.status, run.waiting, run.due, run.notify, summary, *fixed)
 
 
 SUMMARY_COLUMNS = "summary, n, waiting, notify, sandbox"
@@ -41,7 +43,8 @@ def summary_of(row: Sequence[Any]) -> Summary:
     """Decode `SUMMARY_COLUMNS`. The JSON of format 1 lacks what the other columns hold."""
     summary, number, waiting, notify, sandbox = row
     run = _summaries().validate_json(summary)
-    return replace(run, number=number, waiting=waiting, notify=notify, sandbox=sandbox)
+    run.number, run.waiting, run.notify, run.sandbox = number, waiting, notify, sandbox
+    return run
 
 
 @cache

@@ -28,8 +28,10 @@ _CHARACTERS = _Characters()
 
 
 def _words(text: str) -> str:
-    plain = unicodedata.normalize("NFKC", text).casefold().translate(_CHARACTERS)
-    return " ".join([word[:_LONGEST_WORD] for word in plain.split()])
+    words = unicodedata.normalize("NFKC", text).casefold().translate(_CHARACTERS).split()
+    if words and max(map(len, words)) > _LONGEST_WORD:
+        words = [word[:_LONGEST_WORD] for word in words]
+    return " ".join(words)
 
 
 def words_of(data: str) -> str:

@@ -119,7 +119,8 @@ class _Replayer:
         """The index of calls stays empty, since other runs' calls depend on timing, not on code."""
         journal = self.journal(event.run_id)
         journal.state.apply(event)
-        reservations = lowlevel.event_reservations(event, journal.state.started, journal.keys)
+        agent = journal.state.started.agent
+        reservations = lowlevel.event_reservations([event], agent, journal.keys)
         files, self.files = self.files, []
         await self.store.append(
             event.run_id,
@@ -128,7 +129,7 @@ class _Replayer:
             summary=lowlevel.summarize(journal.state),
             durable=False,
             claim=None,
-            changes=Changes(reservations=list(reservations), files=files),
+            changes=Changes(reservations=reservations, files=files),
         )
 
     async def driver(self, run_id: str) -> Driver:

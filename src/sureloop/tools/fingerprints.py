@@ -31,6 +31,7 @@ from sureloop.tools.schema import Schema
 
 _MAX_OBJECT_PARTS = 1000  # An object that reaches more than this is not compared.
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
+_CANONICAL = json.JSONEncoder(sort_keys=True)
 _Defaults = Literal["repeatable", "constant", "none"]  # Which defaults a form keeps.
 
 
@@ -59,7 +60,7 @@ def fingerprints(tool_name: str, schema: Schema, given: Any, values: Any) -> tup
             break
     if reader.saw_object:  # The first write may have changed the object that both calls name.
         forms.append([tool_name, "given", reader.read(given)])
-    texts = {json.dumps(form, sort_keys=True).encode() for form in forms}
+    texts = {_CANONICAL.encode(form).encode() for form in forms}
     hashes = sorted(hashlib.blake2b(text, digest_size=12).hexdigest() for text in texts)
     return hashes, certain and reader.certain
 
