@@ -267,7 +267,9 @@ def sync_twin(verb: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 class PerLoop(Generic[T]):
     """One resource for each event loop, made on first use and closed when the loop ends."""
 
-    def __init__(self, make: Callable[[], T], close: Callable[[T], Awaitable[None]]) -> None:
+    def __init__(
+        self, make: Callable[[], T], close: Callable[[T], Awaitable[None]] | None = None
+    ) -> None:
         self._make, self._close = make, close
         self._held: Callable[[], dict[object, tuple[T, object]]] = per_process(dict)
 
@@ -284,4 +286,5 @@ class PerLoop(Generic[T]):
             yield resource
         finally:
             self._held().pop(loop, None)
-            await self._close(resource)
+            if self._close:
+                await self._close(resource)

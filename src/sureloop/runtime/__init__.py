@@ -14,6 +14,7 @@ deciding.py        finding the call that a decision or a callback names
 recovery.py        finding the runs that need a driver, and taking them up
 notifications.py   telling people of what waits for them
 parts.py           what an agent is made of
+pace.py            keeping the event loop responsive while thousands of runs are at work
 streams.py         passing text and events on as they come
 cache.py           runs that are being decided on, kept so that they are not read again
 """

@@ -16,6 +16,7 @@ from sureloop.models.repairs import repair
 from sureloop.runtime import summaries
 from sureloop.runtime.driver import Driver
 from sureloop.runtime.history import messages_of
+from sureloop.runtime.pace import wait_for_turn
 from sureloop.runtime.parts import Parts
 from sureloop.text import clean, dumps, loads, shorten, text_of
 from sureloop.tools.parsing import Invalid, parse_answer
@@ -39,6 +40,7 @@ async def ask_model(driver: Driver) -> None:
             await driver.journal.stage(change)
         if driver.journal.staged:  # It should be safe before the long wait begins.
             await driver.journal.append()
+        await wait_for_turn()
         await _take_step(driver)
     except ModelError as error:
         if driver.relay:
