@@ -29,7 +29,7 @@ from sureloop.runtime.driving import New, Order
 from sureloop.runtime.imports import read_history
 from sureloop.runtime.notifications import notify
 from sureloop.runtime.parts import OtherParts, OutputT, Parts, check_limits
-from sureloop.runtime.runs import go_on, hand_back, load, load_own, view
+from sureloop.runtime.runs import go_on, hand_back, list_runs, load, load_own, view
 from sureloop.runtime.streams import Feed
 from sureloop.stores import CallQuery, Query
 from sureloop.text import as_text, digest, require_id, shorten
@@ -309,8 +309,7 @@ class Agent(Parts[OutputT]):
         """This agent's runs, newest first. For a great many, use `iter_runs`."""
         arguments.page(limit, offset)
         query = self._query(status, user, conversation, since, until)
-        found = storage.journals(self.store, replace(query, limit=limit, offset=offset))
-        return [await view(self, journal) async for journal in found]
+        return await list_runs(self, replace(query, limit=limit, offset=offset))
 
     async def iter_runs(
         self,

@@ -124,7 +124,7 @@ def status_of(run: Run[Any] | Summary) -> tuple[str, str]:
 
 def run_json(run: Run[Any]) -> dict[str, Any]:
     """The run under the names that it has in Python."""
-    data = {name: value for name, value in vars(run).items() if name != "earlier"}
+    data = {name: value for name, value in values_of(run).items() if name != "earlier"}
     events = [{"type": event.type, **values_of(event)} for event in run.events]
     return data | {"events": events, "children": [run_json(child) for child in run.children]}
 

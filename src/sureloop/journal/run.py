@@ -10,6 +10,7 @@ from sureloop.errors import UsageError
 from sureloop.events import Event, Pending, Status
 from sureloop.files import Attachment
 from sureloop.journal.call import are_independent
+from sureloop.journal.packing import Packable
 from sureloop.journal.report import next_step, report
 from sureloop.limits import Limits
 from sureloop.messages import Usage
@@ -17,8 +18,8 @@ from sureloop.messages import Usage
 OutputT = TypeVar("OutputT", covariant=True, default=str)
 
 
-@dataclass(frozen=True, repr=False)
-class Run(Generic[OutputT]):
+@dataclass(frozen=True, repr=False, slots=True)
+class Run(Packable, Generic[OutputT]):
     """A run as it stood when it was read."""
 
     id: str

@@ -5,14 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from sureloop.errors import UsageError
-from sureloop.journal import family
+from sureloop.journal import family, storage
 from sureloop.journal.journal import Journal
+from sureloop.journal.packing import pack
 from sureloop.journal.run import Run
 from sureloop.runtime import cache, driving
 from sureloop.runtime.notifications import MOMENT_SECONDS, notify
 from sureloop.runtime.parts import OutputT, Parts
 from sureloop.runtime.replies import typed_output
+from sureloop.stores import Query
 from sureloop.tools.parsing import Invalid
+
+UNPACKED_EVENTS = 10_000  # In one list of runs. The runs after these are packed.
 
 
 async def load(agent: Parts[Any], run_id: str) -> Journal:
@@ -67,3 +71,12 @@ async def view(agent: Parts[OutputT], journal: Journal) -> Run[OutputT]:
         with suppress(Invalid):  # The type has changed since, so the answer stays plain JSON.
             run = replace(run, output=typed_output(agent, turns[-1].reply.text, run.output))
     return run
+
+
+async def list_runs(agent: Parts[OutputT], query: Query) -> list[Run[OutputT]]:
+    runs, events = [], 0
+    async for journal in storage.journals(agent.store, query):
+        runs.append(await view(agent, journal))
+        if (events := events + len(journal.state.events)) > UNPACKED_EVENTS:
+            pack(runs[-1])
+    return runs
