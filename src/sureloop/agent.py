@@ -360,8 +360,9 @@ class Agent(Parts[OutputT]):
     async def watch(self, run_id: str, since: int = 0) -> AsyncGenerator[Event, None]:
         """The events after `since` of a run driven anywhere, for as long as it runs or waits."""
         arguments.count("since", since)
-        async for event in (await load(self, run_id)).follow(since):
-            yield event
+        async for batch in (await load(self, run_id)).follow(since):
+            for event in batch:
+                yield event
 
     async def delete(self, run_id: str) -> None:
         """Erase an ended run and its children. Its id cannot be used again."""

@@ -152,6 +152,17 @@ async def test_watch_follows_a_run_through_its_wait(store):
     assert tuple(seen) == run.events[2:]
 
 
+async def test_watch_hears_of_another_threads_commits_without_polling(store, monkeypatch):
+    agent = Shop(store).agent(A, "end")
+    run = await agent.run("go")
+    monkeypatch.setattr("sureloop.journal.journal.LOOK_SECONDS", (3600, 3600))
+    events = agent.watch(run.id, since=len(run.events) - 1)
+    first = await anext(events)
+    run = await asyncio.to_thread(agent.approve_sync, run.id, run.pending[0].id, by="bob")
+    async with asyncio.timeout(60):
+        assert (first, *[event async for event in events]) == run.events[first.seq - 1 :]
+
+
 async def test_a_faulty_listener_does_not_fail_the_run():
     assert (await Shop().agent("end", on_event=lambda event: 1 / 0).run("go")).status == "done"
 

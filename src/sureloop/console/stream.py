@@ -48,13 +48,18 @@ async def follow_events(
     if state.status not in ("running", "waiting") and last_event_id >= len(state.events):
         return Response(status_code=204)  # This tells an EventSource not to come back.
     if not follow:
-        frames = (_frame(person, event) for event in state.events[last_event_id:])
-        return Response(b"".join(frames), media_type="text/event-stream")
+        return Response(
+            _frames(person, state.events[last_event_id:]), media_type="text/event-stream"
+        )
     return StreamingResponse(
         _stream(person, journal, last_event_id, service.background.stopping),
         media_type="text/event-stream",
         headers={"x-accel-buffering": "no"},
     )
+
+
+def _frames(person: Person, events: list[Event]) -> bytes:
+    return b"".join(_frame(person, event) for event in events)
 
 
 def _frame(person: Person, event: Event) -> bytes:
@@ -68,16 +73,16 @@ def _frame(person: Person, event: Event) -> bytes:
 async def _stream(
     person: Person, journal: Journal, since: int, stopping: asyncio.Event
 ) -> AsyncIterator[bytes]:
-    events = journal.follow(since)
-    coming = asyncio.ensure_future(anext(events))
+    batches = journal.follow(since)
+    coming = asyncio.ensure_future(anext(batches))
     stop = asyncio.ensure_future(stopping.wait())
     try:
         while not stop.done():
             both: set[asyncio.Future[Any]] = {coming, stop}
             await asyncio.wait(both, timeout=PING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if coming.done():
-                yield _frame(person, coming.result())
-                coming = asyncio.ensure_future(anext(events))
+                yield _frames(person, coming.result())
+                coming = asyncio.ensure_future(anext(batches))
             else:
                 yield b": ping\n\n"
     except StopAsyncIteration:

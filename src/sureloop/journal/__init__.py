@@ -9,5 +9,6 @@ crash knows exactly what the one before it knew. Read the files in this order:
     index.py      what is committed with the events, for lists and for rules across runs
     family.py     keeping a parent run and its children in step
     format.py     the stored form of an event, and upgrades from older formats
-    run.py, report.py, observers.py    what users and listeners get
+    run.py, report.py, packing.py    what users get
+    observers.py, wakeups.py         telling listeners and followers of new events
 """

@@ -9,7 +9,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -24,8 +25,11 @@ from sureloop.journal.format import decode, encode
 from sureloop.journal.observers import Observer, publish
 from sureloop.journal.run import Run
 from sureloop.journal.state import State
-from sureloop.stores import Changes, Claim, OverLimit, Reservation, Store
+from sureloop.journal.wakeups import on_commit, wake_followers
+from sureloop.stores import Claim, OverLimit, Store
 from sureloop.text import is_id
+
+LOOK_SECONDS = 0.01, 0.25  # A follower's first and longest pause between two reads of the store.
 
 
 class Journal:
@@ -103,30 +107,32 @@ class Journal:
         try:
             for seq, row in enumerate(missed, known + 1):
                 event = decode(row, self.run_id, seq)
-                changed.update(dict.fromkeys(self.state.apply(event)))
+                changed += self.state.apply(event)
                 self.overtaken |= isinstance(event, ev.Resumed)
-            self._note_changed(changed)
+            self._indexer.count_as_indexed(changed)
         except (ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
             raise self._unreadable(seq, error) from None
-        if missed:
-            self._count_as_committed()
-        return bool(missed)
+        return True
 
-    async def follow(self, since: int) -> AsyncIterator[ev.Event]:
-        """Each event after `since`, as it comes, for as long as the run runs or waits."""
+    async def follow(self, since: int) -> AsyncIterator[list[ev.Event]]:
+        """The events after `since`, in batches as they come, while the run runs or waits."""
         idle_looks = 0
-        while True:
-            for event in self.state.events[since:]:
-                since, idle_looks = event.seq, 0
-                yield event
-            if self.state.status not in ("running", "waiting"):
-                return
-            await asyncio.sleep(clock.backoff(idle_looks, 0.01, 0.25))
-            idle_looks += 1
-            try:
-                await self.refresh()
-            except UnknownRun:  # It was cancelled and deleted between two looks.
-                return
+        with on_commit(self.run_id) as committed:
+            while True:
+                if batch := self.state.events[since:]:
+                    since, idle_looks = batch[-1].seq, 0
+                    yield batch
+                if self.state.status not in ("running", "waiting"):
+                    return
+                with suppress(TimeoutError):  # Another process's commits are found by looking.
+                    async with asyncio.timeout(clock.backoff(idle_looks, *LOOK_SECONDS)):
+                        await committed.wait()
+                committed.clear()
+                idle_looks += 1
+                try:
+                    await self.refresh()
+                except UnknownRun:  # It was cancelled and deleted between two looks.
+                    return
 
     async def started_children(self) -> list["Journal"]:
         children = []
@@ -220,7 +226,9 @@ class Journal:
                 for event in earlier:
                     self._stage(event)
         if batch:
+            wake_followers(self.run_id)
             _log_outcomes(self.run_id, changed)
+        if self.observers:
             await publish(self.observers, batch, self.state)
         return bool(added)
 
