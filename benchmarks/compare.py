@@ -18,6 +18,7 @@ PEERS_PYTHON = HERE.parent / ".venv-peers/bin/python"
 CONTENDERS = {
     "sureloop": "Sureloop",
     "raw_aiohttp": "Raw aiohttp loop (the floor)",
+    "raw_sqlite": "Raw loop + SQLite (the durable floor)",
     "bare_loop": "Bare OpenAI SDK loop",
     "agno": "Agno",
     "openai_agents": "OpenAI Agents SDK",
@@ -26,7 +27,7 @@ CONTENDERS = {
     "pydantic_ai_dbos": "Pydantic AI + DBOS",
     "langgraph_sqlite": "LangGraph + SQLite",
 }
-NO_APPROVALS = {"raw_aiohttp", "bare_loop"}
+BARE_LOOPS = {"raw_aiohttp", "raw_sqlite", "bare_loop"}
 JOBS = {
     "writes": {"steps": 9, "runs": 30, "writes": True},
     "long_writes": {"steps": 101, "result_bytes": 2000, "writes": True},
@@ -80,7 +81,7 @@ def stored_mb(folder):
 
 
 def sample(name, url, job):
-    python = sys.executable if name in ("sureloop", "raw_aiohttp") else PEERS_PYTHON
+    python = sys.executable if name in ("sureloop", "raw_aiohttp", "raw_sqlite") else PEERS_PYTHON
     command = [python, HERE / "contenders.py", name, url, json.dumps(job)]
     with tempfile.TemporaryDirectory() as folder:
         began = time.time()
@@ -106,9 +107,9 @@ def table(medians):
 
 
 def chart(medians):
-    """CPU for each step of a run of approved writes, as bars."""
+    """Each library's CPU for a step of a run of approved writes, as bars."""
     column = "writes", "cpu_ms"
-    values = {CONTENDERS[name]: each[column] for name, each in medians.items() if column in each}
+    values = {CONTENDERS[name]: medians[name][column] for name in medians if name not in BARE_LOOPS}
     height, scale = 50 + 28 * len(values), 400 / max(values.values())
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 660 {height}" width="660" '
@@ -140,8 +141,6 @@ def main():
         for job in options.jobs:
             for _ in range(options.rounds):
                 for name in names:
-                    if JOBS[job].get("writes") and name in NO_APPROVALS:
-                        continue
                     figures = sample(name, url, JOBS[job])
                     shown = {column: figures[column[1]] for column in COLUMNS if column[0] == job}
                     for column, value in shown.items():

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import resource
 import sys
 import time
@@ -94,8 +95,15 @@ def tool_specs():
     return [{"type": "function", "function": spec} for spec in specs]
 
 
-def plain_loop(ask):
-    """A loop with no validation, no limits and no record, around `ask(messages) -> message`."""
+async def execute(function, arguments):
+    """Call a tool with no validation and no record. An approval is given on the spot."""
+    if approved:
+        approve()
+    return await function(**json.loads(arguments))
+
+
+def plain_loop(ask, execute=execute):
+    """A loop with no limits, around `ask(messages) -> message`."""
     by_name = {function.__name__: function for function in TOOLS}
 
     async def run(text):
@@ -104,14 +112,14 @@ def plain_loop(ask):
             messages.append(message)
             for call in message["tool_calls"]:
                 name, arguments = call["function"]["name"], call["function"]["arguments"]
-                value = await by_name[name](**json.loads(arguments))
+                value = await execute(by_name[name], arguments)
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": value})
         return message["content"]
 
     return run
 
 
-async def raw_aiohttp(url, stack):
+async def raw_aiohttp(url, stack, execute=execute):
     import aiohttp
 
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -123,7 +131,44 @@ async def raw_aiohttp(url, stack):
         async with session.post(f"{url}/chat/completions", json=body) as response:
             return (await response.json())["choices"][0]["message"]
 
-    return plain_loop(ask)
+    return plain_loop(ask, execute)
+
+
+def recorded(insert):
+    """An `execute` with the least I/O that survives a crash, around `insert(text, synced)`.
+
+    A call is stored before it runs, and its result afterwards. A write also stores its request for
+    approval, and is permitted before and after that. Nothing is validated, indexed or read back.
+    """
+
+    async def execute_recorded(function, arguments):
+        if approved:
+            reference = json.loads(arguments)["reference"]
+            await asyncio.to_thread(permit, reference)
+            await insert(arguments, synced=True)
+            await asyncio.to_thread(permit, reference)
+        await insert(arguments, synced=approved)
+        value = await execute(function, arguments)
+        await insert(value, synced=approved)
+        return value
+
+    return execute_recorded
+
+
+async def raw_sqlite(url, stack):
+    import sqlite3
+
+    db = stack.enter_context(contextlib.closing(sqlite3.connect("runs.db", isolation_level=None)))
+    db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; CREATE TABLE t (x)")
+    log = os.open("runs.db-wal", os.O_RDONLY)
+    stack.callback(os.close, log)
+
+    async def insert(text, synced):
+        db.execute("INSERT INTO t VALUES (?)", [text])
+        if synced:  # On a thread, or a slow disk would hold up every other run.
+            await asyncio.to_thread(os.fdatasync, log)
+
+    return await raw_aiohttp(url, stack, recorded(insert))
 
 
 async def bare_loop(url, stack):

@@ -43,8 +43,27 @@ async def langgraph(url, stack, pooled=False, durability=None):
     return await contenders.langgraph(url, stack, saver, durability)
 
 
+async def raw_postgres(url, stack):
+    """The floor: one bare INSERT for each commit that a run needs."""
+    import asyncpg
+
+    pool = asyncpg.create_pool(os.environ["SURELOOP_STORE"], min_size=1, max_size=6, reset=no_reset)
+    await stack.enter_async_context(pool)
+    await pool.execute("CREATE TABLE t (x text)")
+
+    async def insert(text, synced):
+        await pool.execute("INSERT INTO t VALUES ($1)", text)
+
+    return await contenders.raw_aiohttp(url, stack, contenders.recorded(insert))
+
+
+async def no_reset(connection):
+    """By default the pool spends a round trip on each connection that is given back."""
+
+
 SET_UPS = {
     "Sureloop": contenders.sureloop,
+    "Raw loop": raw_postgres,
     "LangGraph": langgraph,
     "LangGraph, pool of 6": lambda url, stack: langgraph(url, stack, pooled=True),
     'LangGraph, durability="sync"': lambda url, stack: langgraph(url, stack, durability="sync"),
@@ -73,7 +92,7 @@ async def server_cpu_seconds():
 async def sample(name, url, job):
     server, database = os.environ["SURELOOP_TEST_POSTGRES"], f"bench_{secrets.token_hex(4)}"
     store = f"{server.rpartition('/')[0]}/{database}"
-    python = sys.executable if name == "Sureloop" else PEERS_PYTHON
+    python = sys.executable if name in ("Sureloop", "Raw loop") else PEERS_PYTHON
     command = [python, Path(__file__), "--sample", name, url, json.dumps(job)]
     await sql(server, f"CREATE DATABASE {database}")
     try:
@@ -104,7 +123,7 @@ async def compare(rounds):
                 for of_one in zip(*samples, strict=True)
             ]
             for name, (rate, *costs) in zip(SET_UPS, medians, strict=True):
-                ratio = "" if name == "Sureloop" else f" (1/{medians[0][0] / rate:.1f})"
+                ratio = "" if name == "Sureloop" else f" ({rate / medians[0][0]:.2f}x)"
                 each_step = " | ".join(f"{cost:.2f}" for cost in costs)
                 print(f"| {title} | {name} | {rate:.0f}{ratio} | {each_step} |")
 
