@@ -14,6 +14,7 @@ import pytest
 from sureloop.demos import Options, load, support
 from sureloop.demos.orders.cases import CASES, observe
 from sureloop.demos.support import REQUESTS, Desk
+from sureloop.demos.triage.tools import issues_cited
 from sureloop.demos.troubleshoot import PLAYBOOKS
 from sureloop.models import from_string
 
@@ -115,8 +116,8 @@ async def test_triage_posts_a_summary_of_the_right_issues(tmp_path):
     agent, requests = build("triage", tmp_path)
     answer = (await approved(agent, requests[1])).result().lower()
     [summary] = agent.deps.summaries().values()
-    about_sync = {str(hit.number) for hit in agent.deps.search("sync", "open").best}
-    assert {"102", "108", "113"} <= set(re.findall(r"#(\d+)", summary)) <= about_sync
+    about_sync = {str(hit.number): hit.title for hit in agent.deps.search("sync", "open").best}
+    assert {"102", "108", "113"} <= issues_cited(summary, about_sync) <= about_sync.keys()
     assert "sync" in summary.lower() and ("post" in answer or "sync" in answer)
 
 

@@ -157,13 +157,13 @@ async def test_a_post_without_true_sources_is_never_put_to_a_person(tmp_path, te
 
 
 async def test_a_summary_left_unposted_is_sent_back_and_a_title_counts_as_a_source(tmp_path):
-    text = "Sync conflict overwrites the newer edit. See #102 too."
+    text = "Sync conflict overwrites the newer edit."
     search, post = call("search_issues", query="sync"), call("post_summary", text=text)
     model = Scripted(search, f"{text} [1 ok]", post, "Posted. [2 ok]")
     agent = build(tmp_path).using(model=model)
     run = await agent.run(POST)
     run = await agent.approve(run.id, run.pending[0].id, by="bob")
-    assert (run.status, agent.deps.summaries()) == ("done", {1: f"{text}\n\nSources: #113"})
+    assert (run.status, agent.deps.summaries()) == ("done", {1: text})
 
 
 @pytest.mark.parametrize("text, steps", [("Count issues by state", 3), ("How many are open?", 2)])

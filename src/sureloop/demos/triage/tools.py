@@ -78,23 +78,22 @@ def titles_seen(calls: Iterable[Call]) -> dict[str, str]:
     }
 
 
-def _with_numbers(ctx: Context, text: str) -> str:
-    """A small model copies a title well but drops its number, so the number is added for it."""
-    cited = set(re.findall(r"#(\d+)", text))
-    named = [
-        f"#{number}"
-        for number, title in titles_seen(ctx.calls).items()
+def issues_cited(text: str, titles: dict[str, str]) -> set[str]:
+    """A small model copies a title well but drops its number, so a title counts as well."""
+    by_title = {
+        number
+        for number, title in titles.items()
         # A title of one or two words could be in any text by chance.
-        if number not in cited and len(title.split()) > 2 and title.casefold() in text.casefold()
-    ]
-    return f"{text}\n\nSources: {', '.join(named)}" if named else text
+        if len(title.split()) > 2 and title.casefold() in text.casefold()
+    }
+    return by_title | set(re.findall(r"#(\d+)", text))
 
 
 def rests_on_sources(ctx: Context, args: Any) -> bool:
     """Answer checks come too late for a post, so its sources are checked here."""
-    seen = set(titles_seen(ctx.calls))
-    sources = set(re.findall(r"#(\d+)", _with_numbers(ctx, args.text)))
-    if not sources or not sources <= seen:
+    seen = titles_seen(ctx.calls)
+    sources = issues_cited(args.text, seen)
+    if not sources or not sources <= seen.keys():
         found = ", ".join(f"#{number}" for number in sorted(seen)) or "none. Use search_issues"
         raise Denied(
             f"A summary must cite issues that you found, as #NUMBER, and no others. Found: {found}."
@@ -108,7 +107,7 @@ def post_summary(
 ) -> Posted:
     """Post the summary. Its text gives each issue that you found, as #NUMBER and its title."""
     tracker: Tracker = ctx.deps
-    return Posted(summary_number=tracker.post(_with_numbers(ctx, text), key=ctx.key))
+    return Posted(summary_number=tracker.post(text, key=ctx.key))
 
 
 TOOLS: list[Tool[..., Any]] = [search_issues, read_issue, count_issues, post_summary]
