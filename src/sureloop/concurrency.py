@@ -267,11 +267,9 @@ def sync_twin(verb: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 class PerLoop(Generic[T]):
     """One resource for each event loop, made on first use and closed when the loop ends."""
 
-    def __init__(
-        self, make: Callable[[], T], close: Callable[[T], Awaitable[None]] | None = None
-    ) -> None:
+    def __init__(self, make: Callable[[], T], close: Callable[[T], Awaitable[None]]) -> None:
         self._make, self._close = make, close
-        self._held: Callable[[], dict[object, tuple[T, object]]] = per_process(dict)
+        self._held = per_process(dict[asyncio.AbstractEventLoop, tuple[T, AsyncGenerator[T, None]]])
 
     async def get(self) -> T:
         loop, held = asyncio.get_running_loop(), self._held()
@@ -279,12 +277,19 @@ class PerLoop(Generic[T]):
             # asyncio closes unfinished generators at shutdown, which spares users a close().
             holder = self._hold(loop, self._make())
             held[loop] = await anext(holder), holder
+            await self._tidy_closed_loops()
         return held[loop][0]
 
-    async def _hold(self, loop: object, resource: T) -> AsyncGenerator[T, None]:
+    async def _tidy_closed_loops(self) -> None:
+        """A program that makes and closes its own loops may skip that shutdown."""
+        for loop in list(self._held()):
+            if loop.is_closed() and (left := self._held().pop(loop, None)):
+                with contextlib.suppress(RuntimeError):  # The garbage collector closes the rest.
+                    await left[1].aclose()
+
+    async def _hold(self, loop: asyncio.AbstractEventLoop, resource: T) -> AsyncGenerator[T, None]:
         try:
             yield resource
         finally:
             self._held().pop(loop, None)
-            if self._close:
-                await self._close(resource)
+            await self._close(resource)

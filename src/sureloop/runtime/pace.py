@@ -7,39 +7,38 @@ the garbage collector. A run waits here only while the loop is busy, and never f
 
 import asyncio
 from collections import deque
-
-from sureloop.concurrency import PerLoop
+from weakref import WeakKeyDictionary
 
 STEPS_PER_TURN = 8
 
 
 class _Queue:
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
         self._room = STEPS_PER_TURN
         self._waiting: deque[asyncio.Future[None]] = deque()
 
-    async def wait(self) -> None:
+    async def wait(self, loop: asyncio.AbstractEventLoop) -> None:
         if self._room:
             self._room -= 1
             return
         if not self._waiting:
-            self._loop.call_soon(self._let_in)
-        self._waiting.append(admitted := self._loop.create_future())
+            loop.call_soon(self._let_in, loop)
+        self._waiting.append(admitted := loop.create_future())
         await admitted
 
-    def _let_in(self) -> None:
+    def _let_in(self, loop: asyncio.AbstractEventLoop) -> None:
         self._room = STEPS_PER_TURN
         while self._waiting and self._room:
             self._room -= 1
             if not (admitted := self._waiting.popleft()).cancelled():
                 admitted.set_result(None)
         if self._waiting:
-            self._loop.call_soon(self._let_in)
+            loop.call_soon(self._let_in, loop)
 
 
-_queue = PerLoop(_Queue)
+_queues = WeakKeyDictionary[asyncio.AbstractEventLoop, _Queue]()
 
 
 async def wait_for_turn() -> None:
-    await (await _queue.get()).wait()
+    loop = asyncio.get_running_loop()
+    await (_queues.get(loop) or _queues.setdefault(loop, _Queue())).wait(loop)
