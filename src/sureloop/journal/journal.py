@@ -10,7 +10,6 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +24,7 @@ from sureloop.journal.format import decode, encode
 from sureloop.journal.observers import Observer, publish
 from sureloop.journal.run import Run
 from sureloop.journal.state import State
-from sureloop.journal.wakeups import on_commit, wake_followers
+from sureloop.journal.wakeups import following, wake_followers
 from sureloop.stores import Claim, OverLimit, Store
 from sureloop.text import is_id
 
@@ -117,17 +116,15 @@ class Journal:
     async def follow(self, since: int) -> AsyncIterator[list[ev.Event]]:
         """The events after `since`, in batches as they come, while the run runs or waits."""
         idle_looks = 0
-        with on_commit(self.run_id) as committed:
+        with following(self.run_id) as next_commit:
             while True:
                 if batch := self.state.events[since:]:
                     since, idle_looks = batch[-1].seq, 0
                     yield batch
                 if self.state.status not in ("running", "waiting"):
                     return
-                with suppress(TimeoutError):  # Another process's commits are found by looking.
-                    async with asyncio.timeout(clock.backoff(idle_looks, *LOOK_SECONDS)):
-                        await committed.wait()
-                committed.clear()
+                # Another process's commits can only be found by looking.
+                await next_commit(clock.backoff(idle_looks, *LOOK_SECONDS))
                 idle_looks += 1
                 try:
                     await self.refresh()

@@ -5,7 +5,7 @@ wake-up nor a lost one does harm, and nothing here needs a lock.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
 
@@ -15,18 +15,26 @@ _by_run_id = per_process(WeakValueDictionary[str, set[Callable[[], None]]])
 
 
 @contextmanager
-def on_commit(run_id: str) -> Iterator[asyncio.Event]:
-    """An event that each commit to the run sets, whichever thread made the commit."""
+def following(run_id: str) -> Iterator[Callable[[float], Awaitable[None]]]:
+    """A function that waits, for at most so many seconds, for a commit since its last call."""
     committed, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def wake() -> None:
         with suppress(RuntimeError):  # The follower's loop has been closed.
             loop.call_soon_threadsafe(committed.set)
 
+    async def next_commit(seconds: float) -> None:
+        timer = loop.call_later(seconds, committed.set)
+        try:
+            await committed.wait()
+        finally:
+            timer.cancel()
+        committed.clear()
+
     followers = _by_run_id().setdefault(run_id, set())
     followers.add(wake)
     try:
-        yield committed
+        yield next_commit
     finally:
         followers.remove(wake)
 
