@@ -11,6 +11,7 @@ import pytest
 from core.kit import Shop
 
 from sureloop import Agent, Approval, File
+from sureloop.models import ToolCall
 from sureloop.runtime.pace import STEPS_PER_TURN
 from sureloop.testing import Scripted, call
 
@@ -29,7 +30,8 @@ async def varied_runs(store):
     await shop.agent(call("clerk", request="Refund C"), tools=tools).run(
         "go", metadata={"a": [None]}
     )
-    agent = shop.agent(call("look", order="missing"), call("refund", order="A"), "Done.")
+    overflow = ToolCall("look", '{"order": 1e999}')
+    agent = shop.agent(overflow, call("look", order="missing"), call("refund", order="A"), "Done.")
     run = await agent.run("Refund A", user="ann", files=[File(b"a,b\n", "text/csv", "a.csv")])
     await agent.approve(run.id, run.pending[0].id, by="bob", args={"order": "A", "cents": 7})
     run = await agent.call("refund", {"order": "B"})

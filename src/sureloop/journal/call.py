@@ -21,6 +21,7 @@ from sureloop.events import Effect, Outcome, Pending, Wait
 from sureloop.files import Attachment
 from sureloop.messages import ToolCall
 from sureloop.stores import Reservation
+from sureloop.text import dumps
 
 Stage = Literal[
     "proposed",  # Nothing has been checked.
@@ -329,8 +330,8 @@ class CallState:
     def _make_view(self) -> Call:
         args: Any = self.admitted.args if self.admitted else None
         if args is None:
-            with contextlib.suppress(ValueError):
-                args = from_json(self.arguments, allow_inf_nan=False)
+            with contextlib.suppress(ValueError):  # JSON has no infinity, so 1e999 becomes null.
+                args = from_json(dumps(from_json(self.arguments, allow_inf_nan=False)))
         return Call(
             id=self.id,
             step=self.step,
