@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import replace
+from decimal import Decimal
 
 import jsonschema
 import pytest
@@ -182,3 +183,32 @@ async def test_the_labels_of_the_sources_are_streamed_after_the_answer():
 
         run = await Agent("a", model=Streamed(), tools=[weather], checks=[cited]).run("Oslo?")
     assert listener.text == run.result() == "It is {sunny} in Oslo. [1 ok]"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"amount": 12345678901234567.89}',
+        '{"amount": 1, "amount": 2}',
+        '{"amount": ' + "[" * 700 + "]" * 700 + "}",
+    ],
+    ids=["more digits than a float holds", "a field twice", "nested deep"],
+)
+async def test_a_call_never_runs_with_values_that_reading_it_changed(arguments):
+    paid = []
+
+    @tool(effect="write", approval=False)
+    def pay(amount: Decimal) -> None:
+        paid.append(amount)
+
+    calls = [f'{{"name": "pay", "arguments": {each}}}' for each in (arguments, '{"amount": 9.5}')]
+    with StandIn(*calls, '{"answer": "Paid."}') as provider:
+        run = await Agent("a", model=provider.model(tool_mode="json"), tools=[pay]).run("Pay")
+    assert (run.output, paid) == ("Paid.", [Decimal("9.5")])
+
+
+async def test_a_typed_answer_keeps_every_digit():
+    answer = '{"totals": [12345678901234567.89, 2], "note": "Åse"}'
+    with StandIn(f'{{"answer": {answer}}}') as provider:
+        reply = await provider.model(tool_mode="json").reply(ask(output_schema={"type": "object"}))
+    assert reply.text == answer

@@ -24,12 +24,22 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(
     parse_float=_Number, parse_int=_Number, parse_constant=_Number, object_pairs_hook=_unique
 )
+_LENIENT_DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_unique, strict=False)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 def read(text: str) -> Any:
     """The value that the whole text holds, or else NOT_JSON."""
     value, rest = read_start(text.strip())
     return NOT_JSON if rest else value
+
+
+def read_leniently(text: str) -> Any:
+    """Like `read`, but a string may hold raw line breaks, and whole numbers are plain ints."""
+    try:
+        return _LENIENT_DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return NOT_JSON
 
 
 def read_start(text: str) -> tuple[Any, str]:
@@ -41,12 +51,14 @@ def read_start(text: str) -> tuple[Any, str]:
     return value, text[end:]
 
 
-def write(value: Any) -> str:
+def write(value: Any, space: str = "") -> str:
+    """The JSON text of a value, with `space` after each comma and colon."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{write(k)}:{write(v)}" for k, v in value.items()) + "}"
+        fields = [f"{write(k)}:{space}{write(v, space)}" for k, v in value.items()]
+        return "{" + f",{space}".join(fields) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(write, value)) + "]"
+        return "[" + f",{space}".join([write(item, space) for item in value]) + "]"
     if isinstance(value, _Number):
         return value.text
     # Half of a surrogate pair stays escaped, for validation to refuse.
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return _ENCODER.encode(value).encode(errors="backslashreplace").decode()
