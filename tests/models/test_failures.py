@@ -154,6 +154,25 @@ async def test_a_failed_handshake_is_not_retried():
     assert raised.value.reason == "model_error"
 
 
+async def test_a_server_that_hangs_up_during_the_handshake():
+    async def hang_up(reader, writer):
+        await reader.read(10_000)
+        writer.close()
+
+    async with await asyncio.start_server(hang_up, "127.0.0.1") as server:
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        with pytest.raises(ModelError, match=r"cannot reach .* \(the connection failed\)"):
+            await ChatCompletions("m", url, retries=0).reply(ask())
+
+
+async def test_a_timeout_that_a_planner_raises_is_not_taken_for_its_own_time_limit():
+    def decide(request):
+        raise TimeoutError
+
+    run = await Agent("a", model=Planner(decide)).run("Hi")
+    assert run.reason == "model_error" and "raised TimeoutError" in run.detail
+
+
 async def test_an_endless_response_is_refused(monkeypatch):
     monkeypatch.setattr(transport, "MAX_JSON_BYTES", 2**20)
     raised, _ = await failure("chat", Raw([b" " * 2**16] * 100))

@@ -27,10 +27,13 @@ class Planner:
     priced = True
 
     async def reply(self, request: Request) -> Reply:
+        limit = asyncio.timeout(self.timeout)
         try:
-            async with asyncio.timeout(self.timeout):
+            async with limit:
                 return as_reply(await invoke(self.decide, request), self.name)
         except TimeoutError:
+            if not limit.expired():  # The function raised this itself.
+                raise
             message = f"The planner did not decide within {self.timeout:g} s."
             raise ModelError(message, "model_unavailable") from None
 

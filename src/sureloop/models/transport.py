@@ -141,7 +141,9 @@ class Endpoint:
             case aiohttp.ClientConnectorDNSError():
                 return Fault("unreachable", f"no such host{via}")
             case aiohttp.ClientConnectorError():
-                return Fault("unreachable", os.strerror(error.errno or 0).lower() + via)
+                # There is no error number when the server hangs up during the TLS handshake.
+                why = os.strerror(error.errno).lower() if error.errno else "the connection failed"
+                return Fault("unreachable", why + via)
             case aiohttp.ConnectionTimeoutError():
                 return Fault("unreachable", f"no connection{via} in {self._timeout.connect:g} s")
             case aiohttp.SocketTimeoutError():
