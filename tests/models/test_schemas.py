@@ -246,3 +246,14 @@ async def test_the_users_own_format_and_settings_are_kept():
     own, removed, merged = (got.body for got in provider.requests)
     assert own["response_format"] == {"type": "json_object"} and "response_format" not in removed
     assert merged["text"].keys() == {"verbosity", "format"}
+
+
+async def test_a_reference_may_be_percent_encoded():
+    schema = {
+        "properties": {"ids": {"$ref": "#/definitions/List%3Cint%3E"}},
+        "definitions": {"List<int>": {"type": "array", "items": {"type": "integer"}}},
+    }
+    with StandIn("Hi") as provider:
+        await provider.model().reply(ask(tools=[ToolSpec("find", "Find.", schema)]))
+    _, sent = sent_tool(provider.requests[0].body)
+    assert sent["properties"]["ids"] == schema["definitions"]["List<int>"]

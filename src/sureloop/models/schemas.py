@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import unquote
 
 from sureloop.limits import MAX_NESTING
 from sureloop.messages import ToolCall, ToolSpec
@@ -153,7 +154,7 @@ def _rename_fields(arguments: str, rename: Callable[[str], str]) -> str:
 
 def resolve(reference: str, root: Schema) -> Any:
     """The part of `root` that a `$ref` names, or True, which allows anything, if there is none."""
-    start, *steps = reference.split("/")
+    start, *steps = unquote(reference).split("/")
     node: Any = root
     try:
         for step in steps:
