@@ -140,7 +140,7 @@ class Anthropic(Hosted):
 
     protocol = "anthropic"
     _reader = _Reader
-    _home = "anthropic"
+    _default_provider = "anthropic"
     _default_headers = {"anthropic-version": VERSION}  # noqa: RUF012
 
     def _defaults(self) -> dict[str, Any]:

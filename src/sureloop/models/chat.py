@@ -115,9 +115,8 @@ class ChatReader(ReplyReader):
             self.native["extra_content"] = message["extra_content"]
 
     def _think(self, name: str, text: str) -> None:
-        counted = (
-            text if name == "inline" else self.measured(text)
-        )  # Inline text is counted already.
+        # Inline reasoning came as part of the text, so it has been counted already.
+        counted = text if name == "inline" else self.measured(text)
         self._reasoning.setdefault(name, []).append(counted)
 
     def _add_detail(self, detail: dict[str, Any]) -> None:
@@ -215,10 +214,8 @@ def _starts_anew(call: _PartialCall, function: Any, call_id: Any) -> bool:
         return True
     if not arguments_text(function.get("arguments")).startswith("{") or not call.arguments:
         return False
-    if call_id and call.arguments == [
-        "{}"
-    ]:  # A placeholder, sent before the same call's arguments.
-        return False
+    if call_id and call.arguments == ["{}"]:
+        return False  # Some servers send this placeholder before the same call's arguments.
     return call.arguments[-1].rstrip().endswith("}") and is_object("".join(call.arguments))
 
 

@@ -55,10 +55,12 @@ _STATED_WAIT = re.compile(
     r"(?:retryDelay\W+|(?:try again|retry) in )(?:(\d+)m(?!s))?(\d+(?:\.\d+)?)(m?s)\b"
 )
 _FILE = r"\b(image|vision|multi.?modal|pdf|file|document|media)"
-# Words that blame a file: in a refused request, and in an error that could mean something else.
-ABOUT_FILES = (
-    re.compile(rf"{_FILE}|input_(image|file)|mime|content\W+must be a string", re.IGNORECASE),
-    re.compile(rf"support.{{0,20}}{_FILE}|{_FILE}.{{0,30}}(support|input)", re.IGNORECASE),
+# Any mention of a file explains a refused request. Other errors need clearer words than that.
+MENTIONS_FILES = re.compile(
+    rf"{_FILE}|input_(image|file)|mime|content\W+must be a string", re.IGNORECASE
+)
+BLAMES_FILES = re.compile(
+    rf"support.{{0,20}}{_FILE}|{_FILE}.{{0,30}}(support|input)", re.IGNORECASE
 )
 ABOUT_SCHEMAS = re.compile(
     r"schema|grammar|response.?(format|mime)|json.mode|function.?declarations|tools\W\d",
@@ -88,7 +90,7 @@ def from_response(status: int, headers: Mapping[str, str], body: bytes) -> Fault
         return Fault("address", f"HTTP {status}, a redirect, which is never followed")
     if _WEB_PAGE.match(text):
         kind: Kind = "temporary" if _is_temporary(status) else "address"
-        fault = Fault(_STATUSES[413] if status == 413 else kind, f"HTTP {status}, an HTML page")
+        fault = Fault("overflow" if status == 413 else kind, f"HTTP {status}, an HTML page")
     else:
         try:
             fault = from_error(json.loads(text), status)

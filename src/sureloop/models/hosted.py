@@ -16,7 +16,14 @@ from sureloop.errors import ModelError, UsageError
 from sureloop.messages import Reply, Usage
 from sureloop.models import json_mode, prices, schemas
 from sureloop.models.base import Request
-from sureloop.models.faults import ABOUT_FILES, ABOUT_SCHEMAS, Fault, explain, redacted
+from sureloop.models.faults import (
+    ABOUT_SCHEMAS,
+    BLAMES_FILES,
+    MENTIONS_FILES,
+    Fault,
+    explain,
+    redacted,
+)
 from sureloop.models.providers import BAD_URL, choose, first_set
 from sureloop.models.repairs import repair
 from sureloop.models.timeout import Timeout
@@ -32,7 +39,7 @@ log = logging.getLogger("sureloop.models")
 FIRST_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 8
 MAX_RETRY_AFTER_SECONDS = 120
-_OURS = {"model", "messages", "input", "system", "instructions", "tools", "n"}
+_SET_BY_THE_AGENT = {"model", "messages", "input", "system", "instructions", "tools", "n"}
 _UNMETERED = (
     "the server reported no usage, so the limit on tokens or cost could never be reached. "
     "Have it report usage, or limit steps instead."
@@ -59,7 +66,7 @@ class Hosted(RequestWriter):
     """
 
     _reader: ClassVar[type[ReplyReader]]
-    _home: ClassVar[str] = "openai"
+    _default_provider: ClassVar[str] = "openai"
     _default_headers: ClassVar[Mapping[str, str]] = {}
 
     def __init__(
@@ -85,7 +92,7 @@ class Hosted(RequestWriter):
             raise UsageError("retries is a whole number, 0 or more.")
         if not (isinstance(settings, Mapping | None) and isinstance(headers, Mapping | None)):
             raise UsageError("Give settings and headers as dicts.")
-        if taken := _OURS.intersection(settings or ()):
+        if taken := _SET_BY_THE_AGENT.intersection(settings or ()):
             raise UsageError(f"Remove {min(taken)!r} from settings: the agent sets it.")
         if not (isinstance(api_key, str | None) or callable(api_key)):
             raise UsageError("api_key is a string, or a function that gives one.")
@@ -96,7 +103,7 @@ class Hosted(RequestWriter):
             price = prices.Price(*price)
         if not isinstance(price, prices.Price | None):
             raise UsageError("Give price=(input, output), in US dollars for a million tokens.")
-        self._provider = choose(provider, base_url, self._home)
+        self._provider = choose(provider, base_url, self._default_provider)
         self.model = model
         self.name = f"{self._provider.name}:{model}"
         self.tool_mode = tool_mode
@@ -183,7 +190,7 @@ class Hosted(RequestWriter):
         # A plainer style is kept only once it has worked, since the cause may have been another.
         if style.dialect is not first.dialect:
             self._dialect = style.dialect
-        elif style.constrained < constrained and constraint not in self._refused_schemas:
+        elif constrained and not style.constrained and constraint not in self._refused_schemas:
             self._refused_schemas.append(constraint)
         reply = self._finish(reader, failed, request, style)
         if sink and not (reply := repair(reply, request)).problem:
@@ -198,7 +205,7 @@ class Hosted(RequestWriter):
     def _blame_files(self, fault: Fault, request: Request) -> None:
         """Servers say that a model reads no images with any status, and name no file."""
         if fault.kind in ("request", "unknown_model", "temporary", "no_tools"):
-            sign = ABOUT_FILES[fault.kind != "request"]
+            sign = MENTIONS_FILES if fault.kind == "request" else BLAMES_FILES
             if sign.search(fault.detail) and (files := media_of(request.messages)):
                 fault.kind, fault.files = "files", files
 
@@ -258,10 +265,8 @@ class Hosted(RequestWriter):
     # The address and the key, read on first use.
 
     def _connect(self, streamed: bool) -> "Endpoint":
-        if (
-            self._in_price_table and not self._price
-        ):  # The table loads while the first request is on its way.
-            in_thread(self._listing)
+        if self._in_price_table and not self._price:
+            in_thread(self._listing)  # The table loads while the first request is on its way.
         self._endpoints[streamed] = self._endpoint(lambda base: self._path(base, streamed))
         return self._endpoints[streamed]
 

@@ -71,7 +71,7 @@ class Ollama(ChatCompletions):
 
     protocol = "ollama"
     _reader = _Reader
-    _home = "ollama"
+    _default_provider = "ollama"
 
     def __init__(self, model: str, *args: Any, **options: Any) -> None:
         options = {"provider": "ollama"} | options

@@ -210,11 +210,11 @@ def first_set(variables: tuple[str, ...]) -> str:
     return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), "")
 
 
-def choose(name: str | None, base_url: str | None, home: str) -> Provider:
-    """The provider that a model's options mean. `home` is its protocol's own."""
+def choose(name: str | None, base_url: str | None, default: str) -> Provider:
+    """The provider that a model's options mean. `default` applies if they name none."""
     if name is not None and name not in list(PROVIDERS):
         raise UsageError(f"Unknown provider {name!r}. Use one of {', '.join(PROVIDERS)}.")
-    named = PROVIDERS[name or home]
+    named = PROVIDERS[name or default]
     if base_url is None:
         return named
     try:
