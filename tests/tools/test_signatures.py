@@ -132,3 +132,19 @@ def test_patterns_in_a_raw_schema_are_read_as_json_schema_defines_them(pattern, 
     raw = Tool("raw", "", schema, lambda args: "", effect="read")
     assert attempt(raw, text=good, keyed={good: 1}).outcome == "ok"
     assert attempt(raw, text=bad).outcome == attempt(raw, keyed={bad: 1}).outcome == "invalid"
+
+
+def test_a_function_with_no_signature_is_refused_clearly():
+    with pytest.raises(UsageError, match=r"Tool max: .* parameters cannot be read"):
+        tool(effect="read")(max)
+    with pytest.raises(UsageError, match=r"Tool most: .* parameters cannot be read"):
+        Tool("most", "", {"type": "object"}, max, effect="read")
+
+
+def test_declaring_a_tool_twice_is_refused_clearly():
+    @tool(effect="read")
+    def find(name: str) -> str:
+        return name
+
+    with pytest.raises(UsageError, match="find is a tool already"):
+        tool(effect="write")(find)

@@ -69,8 +69,8 @@ class Tool(Generic[P, R]):
     independent: bool = False
     untrusted: bool = False
     strict: bool = True
-    function: Callable[P, R] | None = field(default=None, repr=False)  # Set by `@tool`,
-    returns: Any = field(default=None, repr=False)  # as is this. Else `execute`'s annotation.
+    function: Callable[P, R] | None = field(default=None, repr=False)  # What `@tool` was given.
+    returns: Any = field(default=None, repr=False)  # By default, `execute`'s return annotation.
     bind: Callable[[Any], Any] | None = field(default=None, repr=False)  # For a method.
     child: Any = field(default=None, repr=False)  # The agent, if `Agent.as_tool` made this.
 
@@ -89,7 +89,7 @@ class Tool(Generic[P, R]):
         read_only = self.effect == "read"
         self.spec = ToolSpec(self.name, self.description, self.schema.json_schema, read_only)
         self.is_async = inspect.iscoroutinefunction(self.function or self.execute)
-        self.takes_context = len(inspect.signature(self.execute).parameters) > 1
+        self.takes_context = len(signatures.parameters_of(self.execute, owner)) > 1
         if self.returns is None:
             self.returns = signatures.return_type(self.execute, {}, owner)
         if self.returns in (NoReturn, Never):  # As a tool that always raises `Deferred` may say.
@@ -223,6 +223,8 @@ def tool(
         raise UsageError(f"A tool must say what it does: write {HOW_TO_DECLARE}.")
 
     def declare(function: Callable[P, R]) -> Tool[P, R]:
+        if isinstance(function, Tool):
+            raise UsageError(f"{function.name} is a tool already. Declare it only once.")
         if theirs := foreign.read(function):
             function = theirs.function
         if not callable(function):
@@ -233,7 +235,7 @@ def tool(
             read = signatures.Signature(theirs.description, theirs.parameters, [], Any)
         else:
             scope = dict(sys._getframe(1).f_locals)
-            read = signatures.read(function, Context, scope, f"Tool {tool_name}")
+            read = signatures.read(function, scope, f"Tool {tool_name}")
 
         def executor(call: Callable[..., R]) -> Callable[..., R]:
             if read.contexts:

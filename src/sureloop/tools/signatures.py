@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from typing_extensions import Doc, TypedDict
 
 from sureloop.errors import UsageError
+from sureloop.tools.context import Context
 
 _TITLES = "Args|Arguments|Parameters|Params|Returns|Raises"
 # These sections in Google, NumPy and Sphinx style. All other text is the model's to read.
@@ -43,21 +44,25 @@ def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
     return function.__func__ if isinstance(function, staticmethod | classmethod) else function
 
 
-def read(
-    function: Callable[..., Any], context: type, names: dict[str, Any], owner: str
-) -> Signature:
+def parameters_of(function: Callable[..., Any], owner: str) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # Many built-in functions have no signature.
+        why = "its function's parameters cannot be read. Call it from a function of your own."
+        raise UsageError(f"{owner}: {why}") from None
+
+
+def read(function: Callable[..., Any], names: dict[str, Any], owner: str) -> Signature:
     """`names` are those in scope where the tool is declared, for hints that are strings."""
     if isinstance(function, staticmethod | classmethod):
         function = function.__func__
-    if not callable(function):
-        raise UsageError(f"@tool goes above a function, not {type(function).__name__}.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"{owner} is a generator. Return its result instead.")
     doc = inspect.getdoc(underlying(function)) or ""
     described = _described(doc)
     annotations, scope = _annotations(function, names)
     bound = getattr(function, "keywords", ())  # By a partial: perhaps a key, so never the model's.
-    given = list(inspect.signature(function).parameters.values())
+    given = parameters_of(function, owner)
     is_method = (
         bool(given) and given[0].name in ("self", "cls") and given[0].name not in annotations
     )
@@ -72,8 +77,8 @@ def read(
         if name not in annotations:
             raise UsageError(f"{owner}: give {name} a type, as in `{name}: str`.")
         where = f"{owner}, parameter {name}"
-        hint, missing = _evaluate(annotations[name], scope, where, context)
-        if any(context in (each, get_origin(each)) for each in _members(hint)):
+        hint, missing = _evaluate(annotations[name], scope, where, Context)
+        if any(Context in (each, get_origin(each)) for each in _members(hint)):
             contexts.append(name)
         elif missing:
             raise _undefined(where, missing)

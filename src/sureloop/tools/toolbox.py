@@ -27,7 +27,7 @@ class Toolbox:
                 name = getattr(entry, "__name__", type(entry).__name__)
                 raise UsageError(f"{name} is not a tool. Above it, write {HOW_TO_DECLARE}.")
         self.specs = tuple(tool.spec for tool in self.tools.values())
-        self.records = {name: record_of(tool) for name, tool in self.tools.items()}
+        self.records = {name: _tool_record(tool) for name, tool in self.tools.items()}
         self.record = list(self.records.values())
         self.size = len(dumps(self.record))
 
@@ -51,13 +51,13 @@ class Toolbox:
             return self
         tools = list(self.tools.values())
         for offered in await asyncio.gather(*(each.list_tools() for each in self.toolsets)):
-            tools += [t for t in offered if recorded is None or record_of(t) in recorded]
+            tools += [t for t in offered if recorded is None or _tool_record(t) in recorded]
         instructions = filter(None, (getattr(each, "instructions", "") for each in self.toolsets))
         kept = (tool for tool in tools if allowed is None or tool.name in allowed)
         return Toolbox(kept, "\n\n".join(instructions))
 
 
-def record_of(tool: Tool[..., Any]) -> dict[str, Any]:
+def _tool_record(tool: Tool[..., Any]) -> dict[str, Any]:
     """A tool as the journal records it."""
     parameters = loads(dumps(tool.schema.json_schema))
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
