@@ -198,7 +198,7 @@ def as_server(
 def where_to_decide(run: Run[Any], inbox: str | None, flags: Sequence[str]) -> str:
     """Tell a client's model where a person can decide on a run."""
     if inbox:  # Strip any token or password from the URL, or the client could use it to approve.
-        where = f"in the inbox at {re.sub(r'[?#].*|(?<=//)[^/]*@', '', inbox)}"
+        where = f"in the inbox at {re.sub(r'[?#].*|(?<=//)[^/?#]*@', '', inbox)}"
     else:
         where = f"in a terminal, starting from {_show_command(run, flags)}"
     return f"A person must decide, {where}. You cannot, and must not try."
