@@ -41,7 +41,7 @@ class Step(BaseModel):
     took_effect: bool
 
 
-class Standing(BaseModel):
+class RunReport(BaseModel):
     """How a run stands, from its journal."""
 
     run_id: str
@@ -91,12 +91,12 @@ def as_server(
 
     server = MCPServer(agent.name, lifespan=lifespan, log_level="WARNING")
 
-    def private(name: str) -> str:
+    def stored_id(name: str) -> str:
         """The stored form of a client's id. It differs by user, so two users' ids never clash."""
         return f"{name[:80]}-{hashlib.sha256(dumps([agent.name, user, name])).hexdigest()[:16]}"
 
     async def own_run(name: str) -> Run[Any] | None:
-        for run_id in (name, private(name)):
+        for run_id in (name, stored_id(name)):
             with suppress(UnknownRun):
                 run = await agent.get(run_id)
                 if (run.agent, run.user) == (agent.name, user):
@@ -121,10 +121,10 @@ def as_server(
             )
         return None
 
-    def standing(run: Run[Any]) -> Standing:
+    def report_of(run: Run[Any]) -> RunReport:
         # A direct call has no model to explain a refusal, so the call's result is the output.
         output = run.calls[0].result if run.direct and run.status == "done" else run.output
-        return Standing(
+        return RunReport(
             run_id=run.id,
             status=run.status,
             reason=run.reason,
@@ -136,15 +136,15 @@ def as_server(
 
     async def start(
         verb: Callable[..., Any], text: str, run_id: str | None, conversation: str | None
-    ) -> Standing:
+    ) -> RunReport:
         with _as_tool_errors():
             if admit:
                 await invoke(admit, text)
             if run_id and (known := await own_run(run_id)):
                 run_id, conversation = known.id, known.conversation
             else:
-                run_id = private(run_id) if run_id else new_run_id()
-                conversation = conversation and private(conversation)
+                run_id = stored_id(run_id) if run_id else new_run_id()
+                conversation = conversation and stored_id(conversation)
             verb = partial(verb, user=user, run_id=run_id, conversation=conversation)
             if run_id not in driving.values():
                 # In a task of its own, so that a client that gives up waiting stops nothing.
@@ -153,19 +153,19 @@ def as_server(
                 task.add_done_callback(driving.pop)
                 await asyncio.wait([task], timeout=wait)
                 if task.done():
-                    return standing(task.result())
-            return standing(await verb(drive=False))  # This refuses a retry with other text.
+                    return report_of(task.result())
+            return report_of(await verb(drive=False))  # This refuses a retry with other text.
 
     async def start_run(
         request: Annotated[str, Field(description="The whole task, with all that it needs.")],
         run_id: _RunId = None,
         conversation: _Conversation = None,
-    ) -> Standing:
+    ) -> RunReport:
         return await start(partial(agent.run, request), request, run_id, conversation)
 
     async def start_call(
         tool: str, args: dict[str, Any], run_id: _RunId = None, conversation: _Conversation = None
-    ) -> Standing:
+    ) -> RunReport:
         """Call a tool that list_tools describes. It may have to wait for a person."""
         text = f"{tool}({keywords(args)})"
         return await start(partial(agent.call, tool, args), text, run_id, conversation)
@@ -185,11 +185,11 @@ def as_server(
         server.add_tool(start_run, description=about)
 
     @server.tool(annotations=ToolAnnotations(read_only_hint=True))
-    async def read_run(run_id: _Id) -> Standing:
+    async def read_run(run_id: _Id) -> RunReport:
         """How a run stands: its answer, or what it is waiting for."""
         with _as_tool_errors():
             if run := await own_run(run_id):
-                return standing(run)
+                return report_of(run)
         raise ToolError(f"There is no run {run_id}. Use an id that this server gave.")
 
     return server

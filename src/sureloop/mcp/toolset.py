@@ -6,17 +6,18 @@ import os
 import re
 import shlex
 import weakref
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
-from mcp import types
+from mcp import Client, types
 from mcp.shared.exceptions import MCPError
 
 from sureloop import Approval, Context, Tool
 from sureloop.errors import InDoubt, ToolError, Unavailable, UsageError, describe, log
 from sureloop.lowlevel import background_loop, run_sync
-from sureloop.mcp.connection import BROKEN, Connection
+from sureloop.mcp.connection import BROKEN, Connection, Session
 from sureloop.mcp.results import error_text, input_request_text, value_of
 from sureloop.mcp.transports import Http, Stdio
 from sureloop.text import clean, require_id, shorten, visible
@@ -197,29 +198,36 @@ class Server:
             raise ToolError("Not sent: the server has changed this tool since the run began.")
         values = dict(dict.items(args))  # A parameter may be called `items` or `keys`.
         failure = InDoubt if write else ToolError  # A ToolError promises that nothing changed.
+        async with self._client(session, write=write) as client:
+            # Call the session directly, since `Client.call_tool` may send a call a second time.
+            result = await client.session.call_tool(
+                offer.name,
+                values,
+                read_timeout_seconds=timeout + LATE_SECONDS,
+                allow_input_required=True,
+            )
+            if isinstance(result, types.InputRequiredResult):
+                raise failure(input_request_text(result))
+            if result.is_error:
+                raise failure(f"The server reported an error: {error_text(result)}")
+            try:
+                await client.session.validate_tool_result(offer.name, result)
+            except RuntimeError:
+                return _MALFORMED
+        return value_of(result)
+
+    @asynccontextmanager
+    async def _client(self, session: Session, *, write: bool) -> AsyncIterator[Client]:
+        """The SDK's client for one call, with its errors turned into those of a tool."""
         try:
             async with session.use() as client:
-                # Call the session directly, since `Client.call_tool` may send a call a second time.
-                result = await client.session.call_tool(
-                    offer.name,
-                    values,
-                    read_timeout_seconds=timeout + LATE_SECONDS,
-                    allow_input_required=True,
-                )
-                if isinstance(result, types.InputRequiredResult):
-                    raise failure(input_request_text(result))
-                if result.is_error:
-                    raise failure(f"The server reported an error: {error_text(result)}")
-                try:
-                    await client.session.validate_tool_result(offer.name, result)
-                except RuntimeError:
-                    return _MALFORMED
+                yield client
         except BROKEN:
             lost = f"The connection to MCP server {self.name} was lost."
             raise (InDoubt if write else Unavailable)(lost) from None
         except MCPError as error:
-            raise failure(f"The server reported an error: {error.message}") from None
-        return value_of(result)
+            reported = f"The server reported an error: {error.message}"
+            raise (InDoubt if write else ToolError)(reported) from None
 
     async def forward(self, tool_name: str, args: dict[str, Any]) -> types.CallToolResult:
         """For the gateway: call a listed read, and return the server's result unchanged."""
@@ -231,15 +239,10 @@ class Server:
         if not (offer and tool):
             raise ToolError(f"MCP server {self.name} no longer has this tool.")
         session = await self._connection.session(relist=False)
-        try:
-            async with session.use() as client:
-                result = await client.session.call_tool(
-                    offer.name, args, read_timeout_seconds=tool.timeout, allow_input_required=True
-                )
-        except BROKEN:
-            raise Unavailable(f"The connection to MCP server {self.name} was lost.") from None
-        except MCPError as error:
-            raise ToolError(f"The server reported an error: {error.message}") from None
+        async with self._client(session, write=False) as client:
+            result = await client.session.call_tool(
+                offer.name, args, read_timeout_seconds=tool.timeout, allow_input_required=True
+            )
         if isinstance(result, types.InputRequiredResult):
             raise ToolError(input_request_text(result))
         return result
