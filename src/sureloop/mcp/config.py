@@ -30,7 +30,7 @@ def _expand(text: str) -> str:
     def value(match: re.Match[str]) -> str:
         found = os.environ.get(match[1]) or match[2]
         if found is None:
-            raise ValueError(f"the environment variable {match[1]} is not set. Set it")
+            raise ValueError(f"the environment variable {match[1]} is not set, or is empty. Set it")
         return found
 
     return _VARIABLE.sub(value, text)
@@ -156,7 +156,7 @@ def _server(name: str, given: Any, file: Path) -> Server | None:
         raise UsageError(f'{owner} needs either a "command" or a "url".')
     if entry.url and not entry.url.lower().startswith(("http://", "https://")):
         raise UsageError(f"{owner}: its url must start with http:// or https://.")
-    if "gateway" in entry.args and any(_names(arg, file) for arg in entry.args):
+    if "gateway" in entry.args and any(_is_path_to(file, arg) for arg in entry.args):
         raise UsageError(
             f"{owner} is the gateway to this very file, and would start itself without end. "
             "Move the other servers to a file of their own."
@@ -181,7 +181,7 @@ def _server(name: str, given: Any, file: Path) -> Server | None:
     )
 
 
-def _names(argument: str, file: Path) -> bool:
+def _is_path_to(file: Path, argument: str) -> bool:
     with suppress(OSError, ValueError):
         return file.samefile(file.parent / os.path.expanduser(argument))
     return False
