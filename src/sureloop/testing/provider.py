@@ -28,6 +28,7 @@ _PATHS = {
     **dict.fromkeys(["messages", "rawPredict", "streamRawPredict"], "anthropic"),
     "chat": "ollama",
 }
+_KEY_HEADERS = ("api-key", "x-api-key", "authorization")
 _TOO_LONG = {
     "anthropic": "prompt is too long: {} tokens > {} maximum",
     "ollama": "the input length exceeds the context length",
@@ -139,7 +140,7 @@ class StandIn:
         with self._lock:
             self.requests.append(request)
             number = len(self.requests)
-            sent = request.headers.get("api-key") or request.headers.get("authorization", "")
+            sent = next(filter(None, map(request.headers.get, _KEY_HEADERS)), "")
             if self._key and sent.removeprefix("Bearer ") != self._key:
                 return error(401, f"Incorrect API key provided: {sent}", "invalid_api_key")
             if not request.protocol:
@@ -149,7 +150,11 @@ class StandIn:
                 return refused
             reply = self.replies.popleft() if self.replies else self._then
         if callable(reply):
-            reply = reply(request)
+            try:
+                reply = reply(request)
+            except Exception as failure:
+                # If the connection only dropped, the client would retry and get the next reply.
+                return error(400, f"The stand-in's reply function raised {failure!r}.")
         if isinstance(reply, Raw):
             return reply
         if not isinstance(reply, Turn):
@@ -208,7 +213,13 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(self.server.describe(self.path))
 
     def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = None
+        with contextlib.suppress(ValueError):
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        if not isinstance(body, dict):
+            self.close_connection = True  # Some of the body may not have been read.
+            self._send(error(400, "The body must be a JSON object, with a Content-Length."))
+            return
         if self.path.endswith("/api/show"):
             self._send(self.server.describe(self.path))
             return
