@@ -48,6 +48,17 @@ async def test_a_toolsets_tools_share_its_faults(agent, ledger):
     assert (run.status, run.calls[0].attempts, ledger.read()) == ("done", 2, ["refund 5"])
 
 
+async def test_a_toolset_with_faults_keeps_its_instructions(agent):
+    class Server:
+        async def list_tools(self):
+            self.instructions = "Give amounts in cents."  # An MCP server has them only once listed.
+            return [refund]
+
+    model = Scripted("Hi")
+    await agent.using(model=model, tools=[faulty(Server(), "error")]).run("Hello")
+    assert "Give amounts in cents." in model.requests[0].instructions
+
+
 @pytest.mark.parametrize(
     ("fault", "reason", "output"),
     [

@@ -80,6 +80,10 @@ class _FaultyToolset:
     toolset: Toolset
     faults: deque[Fault]
 
+    @property
+    def instructions(self) -> str:
+        return getattr(self.toolset, "instructions", "")
+
     async def list_tools(self) -> Sequence[Tool[..., Any]]:
         return [_faulty_tool(tool, self.faults) for tool in await self.toolset.list_tools()]
 
