@@ -84,9 +84,11 @@ async def test_a_crash_point_catches_a_service_that_stores_its_key_too_late():
         await crash_test(paying(service), "Pay", check=paid_once)
 
 
-@pytest.mark.parametrize("verdict", [False, "too much"])
-async def test_a_check_that_fails_without_a_crash_says_so(verdict):
-    with pytest.raises(CrashTestFailed, match="without any crash"):
+@pytest.mark.parametrize(
+    ("verdict", "told"), [(False, "returned False"), ("", "returned ''"), ("too much", "too much")]
+)
+async def test_a_check_that_fails_without_a_crash_says_so(verdict, told):
+    with pytest.raises(CrashTestFailed, match=f"without any crash.\n.*{told}"):
         await crash_test(paying(honours_its_key), "Pay", check=lambda run, bank: verdict)
 
 

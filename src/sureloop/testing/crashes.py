@@ -157,7 +157,7 @@ class _Scenario:
         if verdict is None or verdict is True:
             return None
         if verdict is False or isinstance(verdict, str):
-            return verdict or "the check returned False"
+            return verdict or f"the check returned {verdict!r}"
         raise UsageError("check must assert, or return a bool or the problem as text.")
 
 

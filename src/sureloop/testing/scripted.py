@@ -4,9 +4,8 @@ from collections import deque
 from typing import Any, Self
 
 from sureloop.errors import UsageError
-from sureloop.lowlevel import invoke
+from sureloop.lowlevel import as_reply, invoke
 from sureloop.models import Reply, Request
-from sureloop.models.planner import as_reply
 
 
 class ScriptError(UsageError, AssertionError):
