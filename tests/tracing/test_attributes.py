@@ -13,6 +13,8 @@ from sureloop.tracing import OTLP
         ("gemini", "gcp.gemini"),
         ("azure", "azure.ai.openai"),
         ("mistral", "mistral_ai"),
+        ("bedrock", "aws.bedrock"),
+        ("vertex", "gcp.vertex_ai"),
         ("groq", "groq"),
     ],
 )

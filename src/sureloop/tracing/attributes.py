@@ -17,7 +17,13 @@ _CONTENT_NAMES: dict[Kind, tuple[str, str]] = {
     "wait": ("sureloop.input", "sureloop.output"),
 }
 # Providers whose name in OpenTelemetry's conventions differs from the one in a model string.
-_PROVIDER_NAMES = {"gemini": "gcp.gemini", "azure": "azure.ai.openai", "mistral": "mistral_ai"}
+_PROVIDER_NAMES = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex": "gcp.vertex_ai",
+}
 _METRICS = {
     "prompt_tokens": "gen_ai.usage.input_tokens",
     "completion_tokens": "gen_ai.usage.output_tokens",
