@@ -222,6 +222,9 @@ def test_the_command_line_sends_traces_and_experiments(backend, tmp_path):
 def test_mistakes_are_named_before_anything_is_sent(backend):
     with pytest.raises(UsageError, match="Scale steps"):
         send_experiment("v1", [Row("a", {"steps": 3})])
+    for row in (Row("a", {}, expected=object()), Row("a", {}, metadata={"at": object()})):
+        with pytest.raises(UsageError, match="only JSON values"):
+            send_experiment("v1", [row], content=True)
     with pytest.raises(UsageError, match="True or False"):
         OTLP(content="false")
     assert backend.requests == []

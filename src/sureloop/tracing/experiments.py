@@ -13,6 +13,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import PydanticSerializationError
+
 from sureloop import Run
 from sureloop.errors import SureloopError, UsageError, needs_extra
 from sureloop.lowlevel import check_types
@@ -71,14 +73,19 @@ def send_experiment(
     with needs_extra("braintrust"):
         if not find_spec("braintrust"):
             raise ModuleNotFoundError(name="braintrust")
-    key, nodes = braintrust_key(), [_row(row, content) for row in rows]
+    key = braintrust_key()
     about = {"project": braintrust_project(project), "experiment": name, "metadata": metadata}
+    try:
+        nodes = [_row(row, content) for row in rows]
+        experiment = dumps([about, nodes])
+    except PydanticSerializationError as error:
+        raise UsageError(f"expected and metadata can hold only JSON values. {error}") from None
     timeout = timeout or 30 + len(nodes) / 10
     try:
         # The SDK keeps global state, prints tracebacks and waits without a limit, also at exit.
         done = subprocess.run(
             [sys.executable, "-P", str(Path(__file__).with_name("upload.py"))],
-            input=dumps([about, nodes]),
+            input=experiment,
             env={**os.environ, "BRAINTRUST_API_KEY": key, "BRAINTRUST_SYNC_FLUSH": "1"},
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("SURELOOP_DEBUG") else subprocess.DEVNULL,
