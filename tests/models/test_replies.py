@@ -234,3 +234,20 @@ async def test_mistrals_thinking_goes_back_with_its_signature():
         model = provider.model()
         await model.reply(ask(*answered(await model.reply(ask()))))
     assert provider.requests[1].body["messages"][2]["content"] == content
+
+
+@pytest.mark.parametrize(
+    ("protocol", "body"),
+    [
+        ("anthropic", '{"content": [{"type": "tool_use", "id": "a", "name": "pay", "input": %s}]}'),
+        (
+            "chat",
+            '{"choices": [{"message": {"tool_calls":'
+            ' [{"id": "a", "function": {"name": "pay", "arguments": %s}}]}}]}',
+        ),
+    ],
+)
+async def test_arguments_that_come_as_an_object_keep_every_digit(protocol, body):
+    arguments = '{"amount":12345678901234567.89,"rate":1e-400}'
+    reply = await play(protocol, Raw((body % arguments).encode()))
+    assert reply.calls[0].arguments == arguments

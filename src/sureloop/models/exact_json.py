@@ -10,7 +10,7 @@ from typing import Any
 NOT_JSON: Any = object()
 
 
-class _Number:
+class _Number(float):
     def __init__(self, text: str) -> None:
         self.text = text
 
@@ -25,6 +25,7 @@ _DECODER = json.JSONDecoder(
     parse_float=_Number, parse_int=_Number, parse_constant=_Number, object_pairs_hook=_unique
 )
 _LENIENT_DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_unique, strict=False)
+_BODY_DECODER = json.JSONDecoder(parse_float=_Number)
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
@@ -40,6 +41,11 @@ def read_leniently(text: str) -> Any:
         return _LENIENT_DECODER.decode(text)
     except (ValueError, RecursionError):
         return NOT_JSON
+
+
+def read_body(text: str) -> Any:
+    """A provider's JSON, which may hold arguments as an object. It raises as `json.loads` does."""
+    return _BODY_DECODER.decode(text)
 
 
 def read_start(text: str) -> tuple[Any, str]:

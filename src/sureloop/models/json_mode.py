@@ -16,7 +16,7 @@ from sureloop.messages import Message, Reply, Results, ToolCall, ToolSpec, UserM
 from sureloop.models import exact_json
 from sureloop.models.base import Request
 from sureloop.models.nudges import MAX_REPEATED_CHARS, Nudge, nudge, results_text
-from sureloop.models.wire import past_arguments
+from sureloop.models.wire import arguments_text, past_arguments
 from sureloop.text import dumps
 
 # Small models do far better with the shapes and words of the common function-calling data sets.
@@ -221,7 +221,7 @@ def _citable(request: Request) -> list[int]:
 
 def _labels(said: dict[str, Any], request: Request) -> str:
     """The answer's sources, as the labels that follow its text."""
-    sources, text = said.get("sources"), _as_text(said.get("answer"))
+    sources, text = said.get("sources"), arguments_text(said.get("answer"))
     numbers = [n for n in _citable(request) if n in sources] if isinstance(sources, list) else []
     labels = (f"[{n} {request.calls[n - 1].outcome}]" for n in numbers)
     return "".join(f" {label}" for label in labels if label not in text)
@@ -308,13 +308,6 @@ def _parse(text: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _as_text(value: Any) -> str:
-    """A string as it is, null as nothing, and any other value as JSON."""
-    if value is None or isinstance(value, str):
-        return value or ""
-    return exact_json.write(value)
-
-
 def read(reply: Reply, request: Request) -> Reply:
     """Turn the JSON that the model wrote into calls or the answer."""
     if reply.problem or reply.refusal or reply.calls:
@@ -328,7 +321,7 @@ def read(reply: Reply, request: Request) -> Reply:
             return replace(reply, text="", calls=tuple(_call(call, request) for call in calls))
         if said.keys() - {"sources"} == {"answer"}:
             if request.output_schema is None:
-                return replace(reply, text=_as_text(said["answer"]) + _labels(said, request))
+                return replace(reply, text=arguments_text(said["answer"]) + _labels(said, request))
             return replace(reply, text=exact_json.write(said["answer"], space=" "))
     return replace(reply, problem=f"That reply was not in the required form.\n{_format(request)}")
 
@@ -344,7 +337,7 @@ def _call(said: dict[str, Any], request: Request) -> ToolCall:
     if tool and isinstance(arguments, dict):
         unset = _null_is_unset(tool)
         arguments = {k: v for k, v in arguments.items() if v is not None or k not in unset}
-    return ToolCall(said["name"], _as_text(arguments) or "{}")
+    return ToolCall(said["name"], arguments_text(arguments) or "{}")
 
 
 def listen(write: Callable[[str], None], request: Request) -> Callable[[str], None] | None:

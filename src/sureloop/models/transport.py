@@ -18,11 +18,12 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from sureloop.concurrency import PerLoop
+from sureloop.models import exact_json
 from sureloop.models.faults import Fault, from_response
 from sureloop.models.providers import is_loopback
 from sureloop.models.timeout import Timeout
 from sureloop.models.wire import Body, ReplyReader
-from sureloop.text import dumps, loads
+from sureloop.text import dumps
 
 MAX_STREAM_BYTES = 64 * 2**20  # Most of a stream is framing, a few hundred bytes for each token.
 MAX_JSON_BYTES = 8 * 2**20  # Of a reply that is not streamed, or of one event of a stream.
@@ -162,7 +163,7 @@ def _too_large(limit: int) -> Fault:
 def _parse(data: bytes) -> Any:
     if data.count(b"{") + data.count(b"[") > MAX_JSON_CONTAINERS:
         raise Fault("too_large", f"over {MAX_JSON_CONTAINERS:,} objects and arrays")
-    return loads(data.removeprefix(codecs.BOM_UTF8).decode(errors="replace"))
+    return exact_json.read_body(data.removeprefix(codecs.BOM_UTF8).decode(errors="replace"))
 
 
 async def _whole_body(response: aiohttp.ClientResponse) -> bytes:

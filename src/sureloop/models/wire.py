@@ -1,6 +1,5 @@
 """What the protocols share in reading a reply and in writing history."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from pydantic_core import from_json
 
 from sureloop.errors import UsageError
 from sureloop.messages import NO_USAGE, Message, Reply, ToolCall
+from sureloop.models import exact_json
 from sureloop.models.base import TextSink
 from sureloop.models.faults import Fault
 from sureloop.text import dumps
@@ -90,16 +90,20 @@ def reported_cost(usage: Any) -> float | None:
     amounts = [usage["cost"]]
     if usage.get("is_byok"):
         amounts.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
-    if all(type(amount) in (int, float) and 0 <= amount < 1e9 for amount in amounts):
+    if all(_is_number(amount) and 0 <= amount < 1e9 for amount in amounts):
         return float(sum(amounts))
     return None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def arguments_text(arguments: Any) -> str:
     """Arguments as JSON text. A NaN stays one, for validation to refuse."""
     if arguments is None or isinstance(arguments, str):
         return arguments or ""
-    return json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
+    return exact_json.write(arguments)
 
 
 def past_arguments(call: ToolCall) -> str:
