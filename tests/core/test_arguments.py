@@ -53,14 +53,14 @@ async def attempt(tool, arguments):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "mend"),
+    ("arguments", "fix"),
     [
         ('{"count": "5"}', "count: Input should be a valid integer"),
         ('{"count": true}', "count: Input should be a valid integer"),
         ('{"count": 5.5}', "count: Input should be a valid integer"),
         ('{"count": 5.0000000000000000001}', "count: Input should be a valid integer"),
         ('{"count": 1e-400}', "count: Input should be a valid integer"),
-        ('{"amount": 1e-400}', "amount: this many digits would be rounded"),
+        ('{"amount": 1e-400}', "amount: this many digits could be rounded"),
         ('{"ratio": 1e-99999999999999999999999}', "too close to zero"),
         ('{"label": 5}', "label: Input should be a valid string"),
         ('{"ratio": NaN}', "not a finite number"),
@@ -73,18 +73,18 @@ async def attempt(tool, arguments):
         ('{"sizes": [2, true]}', "sizes.1: give 1 if you mean that"),
         ('{"sure": 1}', "sure: give true if you mean that"),
         ('{"moment": "20270303"}', "moment: write the date as in"),
-        ('{"amount": 12345678901234567.89}', "amount: this many digits would be rounded"),
+        ('{"amount": 12345678901234567.89}', "amount: this many digits could be rounded"),
         ('{"count": 1, "count": 2}', "given twice"),
         ('{"label": "cut o', "not valid JSON"),
         ('{"label": "\\ud800"}', "surrogate"),
         ("[1]", "must be a JSON object"),
     ],
 )
-async def test_an_unusable_call_goes_back_with_the_field_and_the_fix(arguments, mend):
+async def test_an_unusable_call_goes_back_with_the_field_and_the_fix(arguments, fix):
     made, said = await attempt(echo, arguments)
     assert (made.outcome, made.attempts) == ("invalid", 0)
     assert said.startswith("invalid: ")
-    assert mend in said
+    assert fix in said
 
 
 @pytest.mark.parametrize("label", ["true", "007", "null", '{\\"a\\": 1}'])
@@ -242,7 +242,7 @@ def opaque(order: Scripted): ...
 
 
 @pytest.mark.parametrize(
-    ("mistake", "mend"),
+    ("mistake", "fix"),
     [
         (lambda: Agent("a", model=Scripted(), tools=[untyped]), '@tool\\(effect="read"\\)'),
         (lambda: tool(untyped), "must say what it does"),
@@ -257,8 +257,8 @@ def opaque(order: Scripted): ...
         (lambda: Agent("a", model=Scripted()).using(colour=1), "no 'colour'"),
     ],
 )
-def test_a_mistake_in_declaring_says_what_to_write(mistake, mend):
-    with pytest.raises(UsageError, match=mend):
+def test_a_mistake_in_declaring_says_what_to_write(mistake, fix):
+    with pytest.raises(UsageError, match=fix):
         mistake()
 
 

@@ -1,5 +1,6 @@
 """`Agent.call`: the gate with no model."""
 
+import json
 from datetime import date
 from decimal import Decimal
 
@@ -75,3 +76,18 @@ async def test_a_call_is_part_of_its_conversation(store):
     assert second.pending[0].duplicate_of == first.calls[0].id
     await agent.run("Was it refunded?", conversation="c")
     assert_valid(agent.model.requests[0].messages)
+
+
+@pytest.mark.parametrize("written", ["1.234567890123456789", "12345678901234567.89"])
+async def test_a_decimal_that_a_float_may_have_rounded_on_its_way_is_refused(written):
+    @tool(effect="write", approval=False)
+    async def pay(amount: Decimal, rate: float) -> str:
+        """Pay."""
+        return f"{amount} at {rate}"
+
+    agent, number = Agent("payments", tools=[pay]), json.loads(written)
+    [refused] = (await agent.call("pay", {"amount": number, "rate": 1})).calls
+    assert (refused.outcome, "as a string" in refused.result) == ("invalid", True)
+    for amount in (written, 1234567890123.45):
+        run = await agent.call("pay", {"amount": amount, "rate": number})
+        assert run.result() == f"{amount} at {number}"

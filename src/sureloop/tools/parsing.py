@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
@@ -15,7 +16,7 @@ class Invalid(Exception):
 
 
 class Rounded(float):
-    """A number that was written with more digits than a float holds."""
+    """A number that was written with more digits than a float is sure to hold."""
 
 
 def parse(text: str) -> Any:
@@ -62,8 +63,10 @@ def _number(text: str) -> float | int:
         raise ValueError(f"{shorten(text, 20)} is not a finite number")
     if Decimal(text) != Decimal(repr(number)):
         return Rounded(number)
-    whole = abs(number) < 2**53 and number.is_integer()
-    return int(number) if whole else number
+    if abs(number) < 2**53 and number.is_integer():
+        return int(number)
+    # An HTTP server or another framework may have read it into a float on its way here.
+    return number if float(f"{number:.{sys.float_info.dig}g}") == number else Rounded(number)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -262,7 +262,7 @@ def _misread(
         for at, (item, recorded) in enumerate(zip(given, record, strict=False)):
             yield from _misread(item, recorded, strict, (*path, at))
     elif isinstance(given, Rounded) and isinstance(record, str):  # A Decimal.
-        yield path, "this many digits would be rounded, so send the number as a string"
+        yield path, "this many digits could be rounded, so send the number as a string"
     elif strict and given == record and isinstance(given, bool) != isinstance(record, bool):
         yield path, f"give {dumps(record).decode()} if you mean that (got {dumps(given).decode()})"
     elif strict and _read_as_unix_time(given, record):
