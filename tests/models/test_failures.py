@@ -12,7 +12,7 @@ from email.utils import formatdate
 import pytest
 from models.support import PROTOCOLS, Listener, ask, play, sse
 
-from sureloop import Agent, Limits
+from sureloop import Agent, Limits, UsageError
 from sureloop.models import (
     ChatCompletions,
     Fallback,
@@ -171,6 +171,11 @@ async def test_a_timeout_that_a_planner_raises_is_not_taken_for_its_own_time_lim
 
     run = await Agent("a", model=Planner(decide)).run("Hi")
     assert run.reason == "model_error" and "raised TimeoutError" in run.detail
+
+
+def test_a_planners_timeout_is_checked_when_it_is_made():
+    with pytest.raises(UsageError, match="number of seconds"):
+        Planner(print, timeout="30")
 
 
 async def test_an_endless_response_is_refused(monkeypatch):

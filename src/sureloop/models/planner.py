@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from sureloop.concurrency import invoke
-from sureloop.errors import ModelError
+from sureloop.errors import ModelError, UsageError
 from sureloop.messages import Reply, ToolCall, Usage
 from sureloop.models.base import Request
 
@@ -21,10 +21,14 @@ class Planner:
     """
 
     decide: Callable[[Request], Any]
-    timeout: float = 30
+    timeout: float | None = 30
 
     name = "planner"
     priced = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.timeout, int | float | None):
+            raise UsageError("A planner's timeout is a number of seconds, such as 30.")
 
     async def reply(self, request: Request) -> Reply:
         limit = asyncio.timeout(self.timeout)
