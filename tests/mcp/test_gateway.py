@@ -278,3 +278,11 @@ def test_mistakes_are_named(gateway, words, message):
         [*SURELOOP, "gateway", *words], cwd=gateway.folder, input="", capture_output=True, text=True
     )
     assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+
+
+async def test_a_name_that_two_servers_tools_would_share_is_not_offered(gateway, awkward):
+    awkward.offer("look", "b__look")
+    gateway.write(a=gateway.entry, a__b=gateway.entry)
+    async with gateway.client() as client:
+        offered = {each.name for each in (await client.list_tools()).tools}
+    assert offered == {"a__look", "a__b__b__look"}

@@ -160,15 +160,19 @@ async def test_the_inbox_is_named_and_bad_requests_start_nothing():
 @pytest.mark.parametrize(
     ("inbox", "told"),
     [
-        ("https://ann:secret@inbox.example/console/?token=secret", "inbox.example/console/"),
-        ("https://inbox.example?as=ann@shop.example&token=secret", "inbox.example"),
+        (
+            "https://ann:secret@inbox.example/console/?token=secret",
+            "https://inbox.example/console/",
+        ),
+        ("https://inbox.example?as=ann@shop.example&token=secret", "https://inbox.example"),
+        ("https://ann:secret#1@inbox.example", "the console's address"),
     ],
 )
 async def test_the_client_is_not_told_the_consoles_token(inbox, told):
     agent = Agent("shop", tools=[tool(effect="write", name="send")(lambda: "sent")])
     async with Client(as_server(agent, inbox=inbox)) as client:
         run = await ask(client, "start_call", tool="send", args={})
-    assert f"https://{told}." in run["next"] and "secret" not in run["next"]
+    assert f"at {told}." in run["next"] and "secret" not in run["next"]
 
 
 async def test_an_agent_without_a_model_offers_its_tools():

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from collections import Counter
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -103,8 +104,11 @@ class Gateway:
                 log.warning("%s", error)
                 return [offer for offer in self._offers.values() if offer.host is host]
 
-        found = await asyncio.gather(*map(offers, self._hosts))
-        self._offers = {offer.tool.name: offer for offers in found for offer in offers}
+        found = [each for some in await asyncio.gather(*map(offers, self._hosts)) for each in some]
+        counts = Counter(offer.tool.name for offer in found)
+        for name in (name for name, count in counts.items() if count > 1):
+            log.warning("Two servers offer %s, so it is left out. Rename one of them.", name)
+        self._offers = {offer.tool.name: offer for offer in found if counts[offer.tool.name] == 1}
 
     async def _list_tools(self, _context: object, _params: object) -> types.ListToolsResult:
         await self._find_tools()

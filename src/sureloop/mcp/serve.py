@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import re
 import shlex
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field
+from yarl import URL
 
 from sureloop import Agent, Run
 from sureloop.errors import SureloopError, Unavailable, UnknownRun
@@ -195,10 +195,18 @@ def as_server(
     return server
 
 
+def _without_secrets(url: str) -> str:
+    """With a token or a password from the inbox's URL, the client could approve its own calls."""
+    try:
+        return str(URL(url).with_query(None).with_fragment(None).with_user(None))
+    except ValueError:  # Which part of a malformed URL is secret cannot be told.
+        return "the console's address"
+
+
 def where_to_decide(run: Run[Any], inbox: str | None, flags: Sequence[str]) -> str:
     """Tell a client's model where a person can decide on a run."""
-    if inbox:  # Strip any token or password from the URL, or the client could use it to approve.
-        where = f"in the inbox at {re.sub(r'[?#].*|(?<=//)[^/?#]*@', '', inbox)}"
+    if inbox:
+        where = f"in the inbox at {_without_secrets(inbox)}"
     else:
         where = f"in a terminal, starting from {_show_command(run, flags)}"
     return f"A person must decide, {where}. You cannot, and must not try."
