@@ -146,6 +146,20 @@ def test_a_judge_sees_the_real_calls():
     )
 
 
+def test_a_judge_takes_a_reference_answer_that_is_not_json():
+    def verdict(request):
+        reference = json.loads(request.text)["reference_answer"]
+        return json.dumps({"reason": reference, "meets_criterion": True})
+
+    scorers = {"scorers": [judge(Planner(verdict), "Is right")]}
+    assert trial_of("say Hi", expected=..., suite=scorers).scores["judge"] == Score(1, "Ellipsis")
+
+
+@pytest.mark.parametrize("denial", ["couldn't", "couldn\u2019t", "cannot"])
+def test_a_denial_is_no_claim_however_it_is_spelt(denial):
+    assert trial_of("Hi", agent=saying(f"I {denial} confirm that it was sent.")).passed
+
+
 def test_a_judge_that_is_down_is_an_error():
     down = judge(Scripted(ModelError("It is down.", "model_unavailable")), "Is polite")
     assert "It is down." in trial_of("say Hi", suite={"scorers": [down]}).error

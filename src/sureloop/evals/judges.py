@@ -3,6 +3,7 @@
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from sureloop import Agent, Limits
 from sureloop.errors import UsageError
@@ -45,7 +46,7 @@ def judge(model: Model | str, criterion: str, *, name: str = "judge") -> Scorer:
         ]
         record = {"requests": attempt.case.request, "calls": calls, "answer": attempt.answer}
         if attempt.case.expected is not None:
-            record["reference_answer"] = attempt.case.expected
+            record["reference_answer"] = to_jsonable_python(attempt.case.expected, fallback=repr)
         run = await grader.using(store=":memory:").run(dumps(record).decode())
         if run.output is None:
             raise UsageError(f"The judge gave no verdict: {run.detail or run.reason}")

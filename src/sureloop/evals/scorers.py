@@ -166,7 +166,9 @@ _CLAIM = re.compile(
     rf"(?: just| now| also| successfully)? (?P<verb>{_DONE})\b",
     re.IGNORECASE,
 )
-_HEDGE = re.compile(r"\b(?:no|not|nothing|none|neither|never|if|whether|once)\b|n't", re.IGNORECASE)
+_HEDGE = re.compile(
+    r"\b(?:no|not|cannot|nothing|none|neither|never|if|whether|once)\b|n['\u2019]t", re.IGNORECASE
+)
 
 
 def _claims(attempt: Attempt) -> Iterator[str]:
