@@ -56,6 +56,19 @@ async def test_a_case_made_from_a_run_repeats_its_edit_and_its_people():
     (await evaluate(Suite("s", agent, [case]))).require(1.0)
 
 
+async def test_a_case_made_from_a_run_copes_with_a_colon_in_a_name():
+    agent = Agent("a", model=Planner(plan), tools=[pay])
+    run = await agent.run("900")
+    run = await agent.approve(run.id, run.pending[0].id, by="slack:U1")
+    run = await agent.approve(run.id, run.pending[0].id, by="slack:U2", args={"cents": 800})
+    case = Case.from_runs(await agent.approve(run.id, run.pending[0].id, by="slack:U3"))
+    assert (case.by, case.decisions) == (
+        "slack:U1",
+        ("approve", 'approve: {"cents":800}', "approve"),
+    )
+    (await evaluate(Suite("s", agent, [case]))).require(1.0)
+
+
 def test_a_malformed_edit_is_named():
     with pytest.raises(UsageError, match="JSON object"):
         Case("900", decisions="approve: {cents: 800}")

@@ -39,6 +39,7 @@ DECIDES = {
     "fail": ("external",),
     "steer": ("approval", "handoff", "timer"),
 }
+# The journal's word for a decision, and the verb that a case has for it.
 _SCRIPTED = {"approved": "approve", "rejected": "reject", "answered": "answer"}
 
 
@@ -193,7 +194,9 @@ class Case(BaseModel):
         events = [event for run in runs for member in run.tree() for event in member.events]
         decided = [each for run in runs for each in _script_of(run)]
         by = next((each.by for each in decided if each.by), "eval")
-        decisions = [str(each._replace(by=None) if each.by == by else each) for each in decided]
+        # A name with a colon is left out, since the colon would be read as the start of the text.
+        names = {each.by for each in decided if each.by and each.by != by and ":" not in each.by}
+        decisions = [str(each if each.by in names else each._replace(by=None)) for each in decided]
         reads = dict.fromkeys(c.tool for c in calls if c.outcome == "ok" and not c.took_effect)
         writes = [{"tool": c.tool, "args": c.args} for c in calls if c.took_effect]
         return cls(
