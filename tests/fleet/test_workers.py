@@ -17,7 +17,7 @@ from stores.support import ROOT, python, until
 from temporalio.client import Client, WorkflowExecutionStatus
 
 from sureloop import Limits, UsageError
-from sureloop.models import call
+from sureloop.models import ToolCall, call
 from sureloop.temporal import Fleet
 
 pytestmark = pytest.mark.temporal
@@ -355,3 +355,10 @@ def test_the_command_line_submits_decides_and_waits(site):
     subprocess.run([SURELOOP, "approve", "r", "--no-drive"], capture_output=True)
     assert subprocess.check_output([*submit, "--wait"]) == b"Done with A.\n"
     assert shop.ledger().read_text() == "refund A\n"
+
+
+@pytest.mark.parametrize("arguments", ["{", '{"cents": 1, "cents": 900}'])
+async def test_a_call_with_broken_arguments_is_not_submitted(site, arguments):
+    with pytest.raises(UsageError, match="not valid JSON"):
+        await site.fleet.submit(site.agent, ToolCall("pay", arguments))
+    assert not await site.agent.runs()

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 import math
 import os
 import time
@@ -22,7 +21,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from sureloop import Agent, Run, clock
 from sureloop.errors import SureloopError, UsageError, log
 from sureloop.events import Halted, Restored, Resumed
-from sureloop.lowlevel import check_types, sync_twin
+from sureloop.lowlevel import Invalid, check_types, parse_arguments, sync_twin
 from sureloop.models import ToolCall
 from sureloop.temporal.relay import Relay
 from sureloop.temporal.workflow import Drive, RunWorkflow, model_is_away
@@ -56,7 +55,11 @@ class Fleet:
         """
         check_types(agent=(agent, Agent))
         if isinstance(text, ToolCall):
-            run = await agent.call(text.tool, json.loads(text.arguments), **options, drive=False)
+            try:
+                args = parse_arguments(text.arguments)
+            except Invalid as error:
+                raise UsageError(f"Cannot submit the call of {text.tool}. {error}") from None
+            run = await agent.call(text.tool, args, **options, drive=False)
         else:
             run = await agent.run(text, **options, drive=False)
         if run.status == "running":
