@@ -239,3 +239,8 @@ async def test_a_run_can_be_killed_inspected_resumed_and_replayed(tmp_path):
     assert (run.status, run.calls[0].attempts, len(agent.deps.summaries())) == ("done", 1, 1)
     assert (await replay(agent, "r")).ok
     assert not (await replay(agent.using(instructions="Be brief."), "r")).ok
+
+
+async def test_a_request_that_is_not_text_is_refused_with_a_message(tmp_path):
+    with pytest.raises(UsageError, match="text"):
+        await build(tmp_path).run(None)

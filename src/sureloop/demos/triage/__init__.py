@@ -11,6 +11,7 @@ from sureloop.demos.triage.faults import CutOff, FaultyTracker
 from sureloop.demos.triage.planner import decide
 from sureloop.demos.triage.tools import TOOLS
 from sureloop.demos.triage.tracker import Tracker
+from sureloop.lowlevel import check_types
 from sureloop.models import Model, Planner, is_priced
 
 __all__ = ["Tracker", "agent", "demo"]
@@ -22,6 +23,7 @@ class TriageAgent(Agent[str]):
     """Checks each request before it becomes a run, whoever sends it."""
 
     async def run(self, text: str, **options: Any) -> Run[str]:
+        check_types(text=(text, str))
         if not text.strip():
             raise UsageError('The request is empty. Try "Summarise the open issues about sync".')
         if len(text) > MAX_REQUEST_CHARS:
