@@ -3,6 +3,9 @@
 import asyncio
 import re
 import time
+from decimal import Decimal
+from enum import Enum
+from typing import Annotated
 
 import pytest
 from console.shop import (
@@ -13,10 +16,12 @@ from console.shop import (
     in_turn,
     listed,
     proposal,
+    read_mail,
     shop,
     together,
     words,
 )
+from pydantic import WithJsonSchema
 
 from sureloop import Agent, Denied, tool
 from sureloop.evals import Case, Suite, evaluate_sync
@@ -40,6 +45,37 @@ def test_a_card_says_what_will_happen_and_where_each_value_came_from(as_, agent)
     assert page.count("The model had read text from outside") == 1
     assert "Refund part of an order. order A-100" in page
     assert as_("bob").get("/").text.count("data-first") == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "untrusted", "flagged"),
+    [
+        (ask("read_mail"), False, True),
+        ("Please pay Newbank", True, True),
+        (in_turn(ask("echo", text="Newbank"), ask("read_mail")), False, False),
+    ],
+)
+def test_a_value_from_untrusted_text_of_an_earlier_turn_is_flagged(
+    as_, agent, first, untrusted, flagged
+):
+    agent.run_sync(first, conversation="c", untrusted=untrusted)
+    payer = agent.using(model=Planner(lambda _: proposal(ask("pay", vendor="Newbank", cents=1))))
+    payer.run_sync("Pay them", conversation="c")
+    page = as_("bob").get("/")
+    assert ("vendor Newbank untrusted from" in words(page)) == flagged
+    assert ("data-first" in page.text) != flagged
+
+
+def test_a_value_that_a_child_passed_on_from_untrusted_text_is_flagged(as_, agent):
+    def decide(request):
+        steps = [ask("reader", request=ask("read_mail")), ask("pay", vendor="Newbank", cents=1)]
+        return proposal(steps[len(request.calls)])
+
+    reader = agent.using(name="reader", tools=[read_mail]).as_tool("Read the mail.")
+    agent.using(model=Planner(decide), tools=[*agent.tools, reader]).run_sync("Pay them")
+    page = as_("bob").get("/")
+    assert "vendor Newbank untrusted from reader" in words(page)
+    assert "data-first" not in page.text
 
 
 def test_a_duplicate_says_when_and_where_the_first_ran(as_, agent):
@@ -103,6 +139,21 @@ def test_a_form_edits_only_what_was_changed(as_, agent):
     assert "cents must be a number" in words(bob.submit("/act", **fields, **{"arg.cents": "8,00"}))
     bob.submit("/act", **fields, **{"arg.cents": " 800"})
     assert eventually(lambda: agent.deps.refunds) == [("V", 800, "a\nb\r\n")]
+
+
+def test_an_edit_that_comes_after_ones_own_approval_is_refused(as_, agent):
+    run, bob = agent.run_sync(ask("pay", vendor="V", cents=900)), as_("bob")
+    fields = {"run": run.id, "call": run.pending[0].id, "do": "approved", "arg.memo": ""}
+    for cents, code in [("800", 303), ("800", 303), ("700", 409)]:
+        assert bob.submit("/act", **fields, **{"arg.cents": cents}).status_code == code
+    assert eventually(lambda: agent.deps.refunds) == [("V", 800, "")]
+
+
+def test_a_value_that_was_edited_back_is_not_said_to_come_from_elsewhere(as_, agent):
+    run = as_("ann").start(ask("pay", vendor="V", cents=9000))
+    edited = as_("bob").decide(run, "approve", args={"cents": 8000}).json()
+    as_("boss").decide(edited, "approve", args={"cents": 9000})
+    assert "cents 9000 changed, and changed back" in words(as_("bob").get("/"))
 
 
 def test_a_standing_approval(as_, agent):
@@ -218,6 +269,32 @@ def test_a_tool_is_called_directly_only_by_those_who_may(mount, agent):
         location = root.submit("/call", **fields, **{"arg.cents": "5"}).headers["location"]
         run = root.until({"id": location.rpartition("/")[2]}, "waiting")
         assert run["pending"][0]["args"] == {"order": "007", "cents": 5}
+
+
+class Floor(Enum):
+    FIRST = "1"
+
+
+@tool(effect="write")
+def book(
+    price: Decimal = Decimal(1),
+    floor: Floor | None = None,
+    room: Annotated[str | None, WithJsonSchema({"type": ["string", "null"]})] = None,
+    extras: dict | None = None,
+) -> str:
+    """Book a room."""
+    return "Booked."
+
+
+def test_a_form_gives_a_tool_exactly_what_was_typed(mount, agent):
+    fields = {"nonce": "n", "agent": "shop", "tool": "book"}
+    typed = {"price": "10000000000000000.01", "floor": "1", "room": "12"}
+    with Client(mount(agent.using(tools=[book])), "root") as root:
+        sent = root.submit("/call", **fields, **{f"arg.{k}": v for k, v in typed.items()})
+        run = root.until({"id": sent.headers["location"].rpartition("/")[2]}, "waiting")
+        assert run["pending"][0]["args"] == typed | {"extras": None}
+        twice = root.submit("/call", **fields, **{"arg.extras": '{"beds": 1, "beds": 2}'})
+        assert twice.status_code == 422
 
 
 def test_files_go_up_and_come_down_to_those_who_may_see_the_run(mount, store):

@@ -4,7 +4,9 @@ A group can be drawn at any later time too, so that a page can show what became 
 """
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Annotated, Any
 
 from fastapi import Query as Parameter
@@ -15,7 +17,7 @@ from sureloop.console.access import Person
 from sureloop.console.formats import deceives
 from sureloop.console.service import Service
 from sureloop.errors import UnknownRun
-from sureloop.lowlevel import has_approved
+from sureloop.lowlevel import Query, has_approved
 
 # The keys of the groups that a page has on screen, and wants to hear of even if they are decided.
 Kept = Annotated[tuple[str, ...], Parameter(alias="keep", max_length=500)]
@@ -89,12 +91,9 @@ async def groups_of(
     groups, tree = [], root.tree()
     sources = {call.id: (run, call) for run in tree for call in run.calls}
     notice = next((e for e in reversed(root.events) if isinstance(e, ev.Notified)), None)
-    untrusted = {
-        event.call if isinstance(event, ev.Attempted) else "request"
-        for run in tree
-        for event in run.events
-        if isinstance(event, ev.Attempted | ev.Started) and event.untrusted
-    }
+    untrusted = _untrusted_sources(root)
+    if any(item.untrusted and item.sources for item in root.pending):
+        untrusted |= await _earlier_untrusted_sources(service, person, root)
     for run in tree:
         items = {item.call: item for item in run.pending if item.run_id == run.id}
         steps = {item.step for item in items.values() if timers or item.needs_person}
@@ -107,6 +106,30 @@ async def groups_of(
     for card in (card for group in groups for card in group.cards):
         await _complete(service, person, root, card)
     return groups
+
+
+def _untrusted_sources(run: Run[Any]) -> set[str]:
+    """The sources in this tree that hold a stranger's text: ids of calls, and "request"."""
+    found = {
+        event.call if isinstance(event, ev.Attempted) else "request"
+        for event in run.events
+        if isinstance(event, ev.Attempted | ev.Started) and event.untrusted
+    }
+    below = {child.id: _untrusted_sources(child) for child in run.children}
+    # A child that has read such text may repeat it in its answer.
+    found |= {call.id for call in run.calls if call.child and below.get(call.child)}
+    return found.union(*below.values())
+
+
+async def _earlier_untrusted_sources(service: Service, person: Person, root: Run[Any]) -> set[str]:
+    """The same for the turns of the conversation that came before this one."""
+    found: set[str] = set()
+    if root.conversation:
+        newest_first = await service.find(person, Query(conversation=root.conversation))
+        for turn in takewhile(lambda turn: turn.id != root.id, reversed(newest_first)):
+            with suppress(UnknownRun):  # It has been deleted meanwhile.
+                found |= _untrusted_sources(await service.read(person, turn.id))
+    return found
 
 
 def _cards(

@@ -1,6 +1,6 @@
 """What the pages' forms do. Each works with or without the page's script."""
 
-import json
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from pydantic import AfterValidator
 from starlette.exceptions import HTTPException
 
-from sureloop import Pending, Run
+from sureloop import Run
 from sureloop.console.access import CSRF_COOKIE, Person, SignedIn, base, same_secret
 from sureloop.console.conversations import conversation_page
 from sureloop.console.formats import written
@@ -17,13 +17,15 @@ from sureloop.console.render import conversation_url, explain, page, run_url, wa
 from sureloop.console.runs import Filters, run_page, runs_page
 from sureloop.console.service import Served, Service, Uploads, read_uploads
 from sureloop.errors import DecisionError, UsageError
-from sureloop.events import Decision
+from sureloop.events import Admitted, Decision
+from sureloop.lowlevel import Invalid, parse
 from sureloop.text import digest
 
 REFUSED = (HTTPException, DecisionError, UsageError)
 
 _Typed = Annotated[str, AfterValidator(written), Form()]
 _Field = Annotated[str, Form()]
+_Kind = Literal["string", "json", "either"]  # How to read what a person typed for an argument.
 
 
 async def _check_csrf(request: Request) -> None:
@@ -105,9 +107,7 @@ async def act(
             number = int(amount) if amount.is_integer() else amount
             result = await service.resume(person, run, {limit: number} if limit else {})
         elif do in ("approved", "always"):
-            pending = (await service.read(person, run)).pending
-            item = next((item for item in pending if item.id == call), None)
-            edits = await _edits(request, item) if item else None
+            edits = await _edits(request, await service.read(person, run), call)
             result = await service.decide(
                 person, run, ids, "approved", edits, versions, do == "always"
             )
@@ -135,26 +135,38 @@ async def _arguments(request: Request) -> dict[str, str]:
     return {k.removeprefix("arg."): written(str(v)) for k, v in fields if k.startswith("arg.")}
 
 
-def _parsed(name: str, text: str, kind: Literal["string", "json", "either"]) -> Any:
+def _parsed(name: str, text: str, kind: _Kind) -> Any:
     try:
-        return text if kind == "string" else json.loads(text, parse_constant=int)
-    except (ValueError, RecursionError):
+        value = text if kind == "string" else parse(text)
+    except Invalid:
         if kind == "either":
             return text
         example = 'such as 900, 12.5, true or ["a", "b"]'
         raise UsageError(f"{name} must be a number or other JSON, {example}.") from None
+    # A `Decimal` parameter also takes text, which keeps the digits that a float would lose.
+    rounded = isinstance(value, float) and Decimal(text) != Decimal(repr(value))
+    return text if rounded and kind == "either" else value
 
 
-async def _edits(request: Request, item: Pending) -> dict[str, Any] | None:
+async def _edits(request: Request, run: Run[Any], item_id: str) -> dict[str, Any] | None:
+    """The values that the person changed.
+
+    They count even if the item no longer waits, so that a late edit is refused and not taken for
+    a repeat of an earlier approval.
+    """
+    events = (event for member in run.tree() for event in member.events)
+    recorded = {e.item or e.call: e.args for e in events if isinstance(e, Admitted)}
+    if item_id not in recorded:
+        return None
     edits = {}
     for name, text in (await _arguments(request)).items():
-        old = item.args.get(name)
+        old = recorded[item_id].get(name)
         # A browser sends every kind of line end as the same one, which is no edit.
         if text != (
             "" if old is None else written(old).replace("\r", "\n").replace("\0", "\ufffd")
         ):
             is_string = isinstance(old, str)
-            kind: Any = "string" if is_string else "either" if old is None else "json"
+            kind: _Kind = "string" if is_string else "either" if old is None else "json"
             edits[name] = _parsed(name, text, kind)
     return edits or None
 
@@ -188,10 +200,10 @@ async def call_tool(
 ) -> Response:
     typed = await _arguments(request)
     spec = next((each for each in service.tools_of(agent) if each.name == tool), None)
-    properties = spec.parameters.get("properties", {}) if spec else {}
+    schema = spec.parameters if spec else {}
     try:
         args = {
-            name: _parsed(name, text, _kind_of(properties.get(name, {})))
+            name: _parsed(name, text, _kind_of(schema, name))
             for name, text in typed.items()
             if text
         }
@@ -202,9 +214,15 @@ async def call_tool(
     return _go_to(request, run_url(request, run.id))
 
 
-def _kind_of(schema: dict[str, Any]) -> Literal["string", "json", "either"]:
-    """How to read what a person typed for a parameter."""
-    types = {option.get("type") for option in schema.get("anyOf", [schema])} - {"null"}
+def _kind_of(schema: dict[str, Any], name: str) -> _Kind:
+    parameter = schema.get("properties", {}).get(name, {})
+    types: set[str | None] = set()
+    for option in parameter.get("anyOf", [parameter]):
+        # An enum's type is in the definition that the parameter refers to.
+        defined = schema.get("$defs", {}).get(option.get("$ref", "").removeprefix("#/$defs/"))
+        given = (defined or option).get("type")
+        types.update(given if isinstance(given, list) else [given])
+    types.discard("null")
     if types == {"string"}:
         return "string"
     return "either" if types & {None, "string"} else "json"
