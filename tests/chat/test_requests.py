@@ -198,3 +198,9 @@ def test_each_decision_of_a_long_turn_reads_only_what_is_new(mount, agent, monke
     (run,) = agent.runs_sync()
     assert (run.status, len(agent.deps.emails)) == ("done", 40)
     assert rows_read < 10 * len(run.events)
+
+
+def test_an_approval_that_expires_after_the_last_date_is_still_asked(mount, agent):
+    with Client(mount(agent.using(limits=Limits(approval_seconds=1e12))), "sam") as sam:
+        [asked] = interrupts(sam)
+    assert "expiresAt" not in asked

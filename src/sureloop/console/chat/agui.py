@@ -1,6 +1,7 @@
 """AG-UI. One Sureloop run spans several of its runs, each ended by an interrupt."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -244,5 +245,6 @@ def _interrupt(question: Question) -> dict[str, Any]:
         "responseSchema": _APPROVAL if is_approval else _ANSWER,
     }
     if item.expires_at:
-        interrupt["expiresAt"] = datetime.fromtimestamp(item.expires_at, UTC).isoformat()
+        with suppress(ValueError, OverflowError, OSError):  # No date lies after the year 9999.
+            interrupt["expiresAt"] = datetime.fromtimestamp(item.expires_at, UTC).isoformat()
     return interrupt
