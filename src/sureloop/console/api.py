@@ -252,6 +252,7 @@ async def prune(body: bodies.Prune, service: Served, person: SignedIn) -> bodies
 @router.post("/complete", dependencies=[BEARER])
 async def complete(body: bodies.Complete, request: Request, service: Served) -> bodies.Completed:
     """Give a deferred call its result. This takes the `callback_token`, and no other sign-in."""
+    # This keeps the route closed even if the guard and the router should read a path differently.
     if not request.scope.get("sureloop.callback"):
         raise HTTPException(403, "This route takes only the console's callback_token.")
     run = await service.complete(body.agent, body.ref, body.result, body.error)

@@ -135,6 +135,10 @@ class Service:
         if not person.calls_tools:
             raise HTTPException(403, "You may not call tools directly. Send a request instead.")
 
+    async def check_admitted(self, person: Person, agent: Agent[Any], text: str) -> None:
+        if self.admit:
+            await invoke(self.admit, person, agent.name, text)
+
     def _agent_for(self, person: Person, action: Action, run: Run[Any]) -> Agent[Any]:
         if why := self.refusal(person, action, run):
             raise HTTPException(403, why)
@@ -197,8 +201,8 @@ class Service:
     ) -> Run[Any]:
         run_id = run_id_for(person, key) if key else secrets.token_hex(12)
         repeat = await Journal(self.store, run_id).refresh()
-        if self.admit and not repeat:
-            await invoke(self.admit, person, agent.name, text)
+        if not repeat:
+            await self.check_admitted(person, agent, text)
         try:
             run = await record(run_id, user=person.id, metadata=person.metadata, drive=False)
         except UsageError:
@@ -251,8 +255,8 @@ class Service:
     async def steer(self, person: Person, run_id: str, text: str) -> Run[Any]:
         run = await self.root(person, run_id)
         agent = self._agent_for(person, "control", run)
-        if self.admit:  # The words reach the model just as a new request does.
-            await invoke(self.admit, person, agent.name, text)
+        # The words reach the model just as a new request does.
+        await self.check_admitted(person, agent, text)
         run = await agent.steer(run.id, text, by=person.id, drive=False)
         if run.status == "failed":  # New words are a reason to ask the model again.
             self.background.resume(agent, run.id, Limits())

@@ -18,7 +18,7 @@ from sureloop.console.chat.transcript import Question, QuestionId, Step, Words
 from sureloop.console.service import Service, run_id_for
 from sureloop.errors import DecisionError
 from sureloop.events import Decided, Decision, Steered
-from sureloop.lowlevel import Journal, Query, State, has_approved, invoke, run_cache
+from sureloop.lowlevel import Journal, Query, State, has_approved, run_cache
 from sureloop.text import digest
 
 # A server cannot tell Stop from a reload, since both close the stream. So both stop the run, and
@@ -135,8 +135,7 @@ class Thread:
             with suppress(DecisionError):  # It has just ended.
                 return await self._add_to(latest, message.text)
         text = message.text if message.text.strip() else ", ".join(f.name for f in message.files)
-        if self._service.admit:
-            await invoke(self._service.admit, self.person, self.agent.name, text)
+        await self._service.check_admitted(self.person, self.agent, text)
         driver = self._driver(run_id)
         with driver.after():
             await self.agent.run(
