@@ -128,6 +128,19 @@ def test_call_takes_one_call_through_the_gate_with_no_model(sh):
     assert "no model" in sh.refuses("run", "desk.py:no_model", "hi", SURELOOP_MODEL="")
 
 
+def test_show_gives_no_answer_for_a_call_that_did_not_succeed(sh):
+    sh("call", "desk.py:no_model", "wire", '{"cents": "5"}', "--run-id", "r", code=4)
+    shown = sh("show", "r").stdout
+    assert "done, but wire ended as invalid" in shown and "Answer" not in shown
+
+
+def test_a_case_leaves_out_the_turns_that_had_no_model(sh):
+    sh("call", "desk.py", "pay", '{"to": "a"}', "--conversation", "c", "--yes")
+    sh("run", "desk.py", "hi", "--conversation", "c", "--run-id", "r")
+    sh("eval", "add", "r")
+    assert "pay" not in (sh.folder / "cases.jsonl").read_text()
+
+
 def test_complete_gives_a_deferred_call_its_result(sh):
     shown = start(sh, ("order", {"ref": "a 1"}), ("order", {"ref": "b"}))
     assert "waiting (external)" in shown and "sureloop complete 'a 1'" in shown

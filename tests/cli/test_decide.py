@@ -176,3 +176,21 @@ def test_recover_does_not_mix_the_modules_of_two_projects(sh, tmp_path):
     assert (sh.ledger, (tmp_path / "ledger").exists()) == (["a"], False)
     sh("recover")
     assert (sh.ledger, (tmp_path / "ledger").read_text()) == (["a"], "a\n")
+
+
+def test_recover_uses_no_agent_from_a_file_that_failed_halfway(sh):
+    for spec in ("desk.py:agent", "desk.py:office"):
+        run = sh.json("run", spec, sh.script(PAY_A), code=3)
+        sh("approve", run["id"], "--no-drive", code=3)
+    with open(sh.folder / "desk.py", "a") as file:
+        file.write("1 / 0\n")
+    assert sh("recover", code=2).stderr.count("ZeroDivisionError") == 2
+    assert sh.ledger == []
+
+
+def test_a_file_named_like_a_loaded_module_is_run_only_once(sh):
+    (sh.folder / "apps").mkdir()
+    (sh.folder / "apps/select.py").write_text("from desk import agent, record\nrecord('loaded')\n")
+    run = waiting(sh, PAY_A)
+    sh("approve", run["id"], "--agent", "apps/select.py")
+    assert sh.ledger == ["loaded", "a"]

@@ -53,6 +53,18 @@ def test_a_stopped_run_prints_a_command_that_raises_the_limit(sh):
     assert sh.paste(done.stdout, "resume").stdout == "ok: saw \n"
 
 
+def test_a_large_limit_is_shown_with_every_digit(sh):
+    (sh.folder / "big.py").write_text(
+        "from sureloop import Agent\n"
+        "from sureloop.models import Reply, Usage, call\n"
+        "from sureloop.testing import Scripted\n"
+        "reply = Reply(calls=(call('look'),), usage=Usage(input_tokens=2_000_000))\n"
+        "agent = Agent('big', model=Scripted(reply))\n"
+    )
+    stopped = sh("run", "big.py", "hi", "--limit", "tokens=1234567", code=4)
+    assert "stopped at its limit, tokens=1234567." in stopped.stdout
+
+
 def test_user_metadata_and_env_file_reach_a_tool(sh):
     (sh.folder / ".env").write_bytes("\ufeffDESK_WORD=café\r\n\r\nSURELOOP_MODEL=\r\n".encode())
     done = sh("run", "desk", "-", "-u", "ann", "--metadata", "[7]", input=sh.script(("who", {})))
@@ -142,6 +154,7 @@ def test_a_failed_run_names_the_cause_and_goes_on_with_another_model(sh):
         (["run", "gone.py", "hi"], "no file gone.py"),
         (["run", "no.where:agent", "hi"], "no module no.where"),
         (["run", "desk.py:agnet", "hi"], "Try desk.py:"),
+        (["run", "desk.py:agent.name.desk", "hi"], "no 'agent.name.desk'. Try desk.py:"),
         (["run", "desk.py:decide", "hi"], "Name an Agent"),
         (["run", "broken.py", "hi"], "ZeroDivisionError: division by zero (broken.py, line 2)"),
         (["run", "desk.py"], "an agent and a request"),

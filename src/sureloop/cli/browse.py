@@ -26,7 +26,7 @@ from sureloop.cli.loading import (
     store_for,
 )
 from sureloop.cli.output import Part, note, say, say_answer, say_csv, say_json, say_table
-from sureloop.cli.status import answer_text, run_json, say_status, status_of
+from sureloop.cli.status import answer_text, has_result, run_json, say_status, status_of
 from sureloop.events import Outcome, Status
 from sureloop.lowlevel import (
     MEMORY,
@@ -125,10 +125,11 @@ def show(run: o.RunArg, store: o.StoreOpt = None, as_json: o.JsonOpt = False) ->
     found = look_up(existing_store(store), run)
     if as_json:
         return say_json(run_json(found.run))
+    # The last line is a shortened answer or advice, and a fuller ending takes its place below.
     for kind, text in list(report_lines(found.run))[:-1]:
         if kind != "advice":  # The advice is Python code, and we print commands instead.
             say((text, _STYLES.get(kind, "")))
-    if found.run.status == "done":
+    if has_result(found.run):
         say(("Answer: ", "bold"), end="")
         return say_answer(answer_text(found.run))
     say()

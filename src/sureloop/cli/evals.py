@@ -221,7 +221,7 @@ def add(
         ]
         earlier = reversed(ids[ids.index(turns[0].id) + 1 :])
         turns = [*(run_sync(read_run(place, turn)) for turn in earlier), *turns]
-    case = Case.from_runs(*turns)
+    case = Case.from_runs(*(turn for turn in turns if not turn.direct))
     append_case(to, case)
     say(f"Added case {case.id} to {to}. It expects what the run did: edit what should differ.")
 

@@ -1,7 +1,6 @@
 """`sureloop gateway`: approvals and the journal for the MCP servers of any client."""
 
 import os
-import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +8,8 @@ from typer import Argument, Option
 
 from sureloop import UsageError
 from sureloop.cli import options as o
-from sureloop.cli.loading import load_agent, notifying, read_env, traced
-from sureloop.lowlevel import SQLiteStore, open_store, run_sync
+from sureloop.cli.loading import load_agent, notifying, read_env, store_flags, traced
+from sureloop.lowlevel import open_store, run_sync
 from sureloop.text import digest, require_id
 
 MAX_WAIT_SECONDS = 86_400
@@ -49,14 +48,14 @@ def gateway(
     read_env()
     agent = load_agent(None, model="", store=opened, mcp=file, quiet=True)
     agent = traced(agent, trace, trace_content)
+    # The options were read before this folder's `.env`, which may set the variable too.
     urls = notify or os.environ.get("SURELOOP_NOTIFY", "").split()
     (agent,) = notifying([agent], urls, console)
     if conversation is None:  # It outlasts the process, as the client's own conversation may.
         conversation = f"gateway-{digest(str(file.resolve()), user)[:12]}"
     require_id("--conversation", conversation)
-    flags = ["--store", agent.store.place] if isinstance(agent.store, SQLiteStore) else []
+    flags = store_flags(agent.store)
     served = Gateway(
         agent, conversation=conversation, user=user, wait=wait, inbox=console, flags=flags
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A started write then finishes.
     run_sync(served.serve_stdio())

@@ -76,10 +76,11 @@ def read_env() -> None:
 def load_object(spec: str, default: str) -> Any:
     """What `module:attr` or `file.py:attr` names. Without `:attr`, the attribute is `default`."""
     place, attr = spec.rsplit(":", 1) if ":" in spec else (spec, default)
-    found: Any = _import(place)
+    module = _import(place)
+    found: Any = module
     for name in attr.split("."):
         if not hasattr(found, name):
-            kinds = [n for n, v in vars(found).items() if type(v).__name__.lower() == default]
+            kinds = [n for n, v in vars(module).items() if type(v).__name__.lower() == default]
             fix = f"Try {place}:{kinds[0]}." if kinds else f"Name the {default} after the colon."
             raise UsageError(f"{place} has no {attr!r}. {fix}")
         found = getattr(found, name)
@@ -111,14 +112,18 @@ def _import(place: str) -> ModuleType:
 
 def _run_file(path: Path) -> ModuleType:
     name = path.stem
-    if (known := sys.modules.get(name)) and getattr(known, "__file__", None) == str(path):
-        return known
     while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        sys.modules.pop(name, None)  # Otherwise the next load would use the half that had run.
+        raise
     return module
 
 
@@ -277,6 +282,14 @@ def notifying(
                 raise result
 
     return [a.using(on_pending=functools.partial(notify, a.on_pending)) for a in agents]
+
+
+def store_flags(store: Store) -> list[str]:
+    """An MCP client chooses the folder, so the person who decides must be told where the store is.
+
+    A database's URL is left out, since it may hold a password.
+    """
+    return ["--store", store.place] if isinstance(store, SQLiteStore) else []
 
 
 def is_missing(store: Store) -> bool:

@@ -22,13 +22,14 @@ from sureloop.cli.loading import (
     existing_store,
     load_agent,
     notifying,
+    store_flags,
     user_of,
 )
 from sureloop.cli.output import note, say, say_json
 from sureloop.cli.session import Session
 from sureloop.cli.status import Commands, run_json
 from sureloop.errors import needs_extra
-from sureloop.lowlevel import SQLiteStore, background_loop, run_sync
+from sureloop.lowlevel import background_loop, run_sync
 
 HOST, PORT = "127.0.0.1", 8421
 REQUEST_GRACE_SECONDS = 5
@@ -183,8 +184,7 @@ def mcp(
     from sureloop.mcp import as_server
 
     loaded = load_agent(agent, model=model, store=store, trace=trace, trace_content=trace_content)
-    # The client chose this folder, so the person who decides must be told where the store is.
-    flags = ["--store", loaded.store.place] if isinstance(loaded.store, SQLiteStore) else []
+    flags = store_flags(loaded.store)
     end_input_on_signal()
     as_server(loaded, user=user_of(loaded, user), inbox=inbox, flags=flags).run()
 

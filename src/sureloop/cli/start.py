@@ -1,4 +1,4 @@
-"""Commands that start something: `run`, `chat`, `demo` and `new`."""
+"""Commands that start something: `run`, `chat`, `call`, `demo` and `new`."""
 
 import contextlib
 import os

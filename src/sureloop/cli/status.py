@@ -209,7 +209,7 @@ def say_status(run: Run[Any], commands: Commands, file: TextIO) -> None:
     """Say why a run is not done, and how to continue it."""
     text, colour = status_of(run)
     if limit := _limit_reached(run):
-        text = f"stopped at its limit, {run.reason}={limit:g}"
+        text = f"stopped at its limit, {run.reason}={limit:.15g}"
     detail = f" {one_line(run.detail)}" if run.detail else ""
     if run.status == "done" and not has_result(run):
         call = run.calls[0]
