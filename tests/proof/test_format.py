@@ -10,7 +10,7 @@ from proof.shop import plan
 
 from sureloop import Limits
 from sureloop.stores import Query
-from sureloop.testing import call, replay
+from sureloop.testing import Clock, call, replay
 
 FORMATS = Path(__file__).parent / "formats"
 RENAMED = {"marks": "fingerprints", "landed": "took_effect"}
@@ -20,7 +20,10 @@ RENAMED = {"marks": "fingerprints", "landed": "took_effect"}
 def store(tmp_path):
     with closing(sqlite3.connect(tmp_path / "runs.db")) as db:
         db.executescript((FORMATS / "1.sql").read_text(encoding="utf-8"))
-    return tmp_path / "runs.db"
+        (written,) = db.execute("SELECT max(json_extract(data, '$.at')) FROM events").fetchone()
+    with Clock() as clock:  # Or its approvals would have expired since.
+        clock.advance(written + 60 - clock.now())
+        yield tmp_path / "runs.db"
 
 
 def holds(new, old):
