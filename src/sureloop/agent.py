@@ -97,10 +97,12 @@ class Agent(Parts[OutputT]):
     ) -> Run[Any]:
         """Take one call through every gate, with no model. The same `run_id` is the same call."""
         require_id("tool", tool)
-        given = arguments.plain_json("args", dict(args) if isinstance(args, Mapping) else args)
+        given = arguments.call_args(dict(args) if isinstance(args, Mapping) else args)
         if not isinstance(given := {} if given is None else given, dict):
             raise UsageError('args is a dict, as in {"cents": 900}.')
-        text = shorten(f"{tool}({keywords(given)})", 10_000)
+        declared = self.toolbox.tools.get(tool)
+        shown = declared.schema.without_secrets(given) if declared else given
+        text = shorten(f"{tool}({keywords(shown)})", 10_000)
         started = replace(self._started(text, user, conversation, metadata, {}), direct=True)
         events: list[Event] = [ev.Proposed(call=new_call_id(), tool=tool, arguments=as_text(given))]
         # The tool is recorded, so that a process which lacks it leaves the call alone.
@@ -213,7 +215,7 @@ class Agent(Parts[OutputT]):
         arguments.flags(always=always)
         if not isinstance(args, Mapping | None) or (args and len(_ids(call_id)) > 1):
             raise UsageError('args edits the fields of one call, as in args={"cents": 800}.')
-        edit = arguments.plain_json("args", dict(args)) if args else None
+        edit = arguments.call_args(dict(args)) if args else None
         return await self._decide(
             run_id, _ids(call_id), Choice("approved", by, None, edit, always), drive
         )
@@ -338,7 +340,7 @@ class Agent(Parts[OutputT]):
         limit: int | None = None,
         offset: int = 0,
     ) -> list[Call]:
-        """Calls in any run of this agent or below one, newest first."""
+        """This agent's calls, and all below the runs that it leads, newest first."""
         arguments.strings(tool=tool, by=by, user=user, text=text)
         arguments.one_of("outcome", outcome, Outcome)
         arguments.page(limit, offset)

@@ -1,13 +1,17 @@
 """Checks of what callers pass to the public API. Each failure is a `UsageError`."""
 
 import json
+from dataclasses import is_dataclass
 from datetime import datetime
 from types import NoneType
 from typing import Any, get_args
 
+from pydantic import BaseModel
+
 from sureloop.errors import UsageError
 from sureloop.limits import MAX_NESTING, MAX_TEXT_CHARS
 from sureloop.text import clean, dumps, require_id
+from sureloop.values import values_of
 
 Time = datetime | float
 
@@ -97,6 +101,26 @@ def plain_json(name: str, value: object, max_chars: int = MAX_TEXT_CHARS) -> Any
     if nesting(data) > MAX_NESTING:
         raise UsageError(f"{name} is nested more than {MAX_NESTING} deep. Flatten it.")
     return data
+
+
+def call_args(args: object) -> Any:
+    """A call's arguments, or an edit of them, as JSON."""
+    data = plain_json("args", args)
+    if _holds_secret(args):  # As JSON it is only a mask, which the tool would take for the value.
+        raise UsageError(
+            "args holds a secret value. Give its get_secret_value(), which the journal will store."
+        )
+    return data
+
+
+def _holds_secret(value: Any) -> bool:
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif is_dataclass(value):
+        value = values_of(value)
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return any(map(_holds_secret, value.values() if isinstance(value, dict) else value))
+    return hasattr(value, "get_secret_value")
 
 
 def nesting(data: Any) -> int:

@@ -364,6 +364,7 @@ class Delegated(CallEvent):
     pending: tuple[Pending, ...]  # The child's items that are new or have changed,
     removed: tuple[str, ...] | None = None  # and those that have gone. If None, `pending` is all.
     usage: Usage
+    took_effect: bool | None = None  # Whether a write of the child, or below it, has.
 
 
 # Events that are streamed, and never stored.

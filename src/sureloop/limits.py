@@ -12,6 +12,7 @@ MAX_SHOWN_CHARS = 40_000  # What a model is shown of one result.
 MAX_NESTING = 64  # Of arguments, typed answers and metadata.
 MAX_CALLS_PER_REPLY = 500
 MAX_CHILD_DEPTH = 5
+MAX_AMOUNT_DIGITS = 2000  # Before or after the point, in what a call takes from a budget.
 MAX_FILE_BYTES = 64 * 2**20  # Of one file, and of a request's files together.
 
 _Count = Annotated[int, Field(gt=0)]

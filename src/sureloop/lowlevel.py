@@ -4,17 +4,17 @@ These names may change in any release. Applications need none of them.
 """
 
 from sureloop.agent import new_run_id, prune_runs
-from sureloop.arguments import Time, check_types, unix_time
+from sureloop.arguments import check_types, unix_time
 from sureloop.concurrency import background_loop, invoke, run_sync, spawn, sync_twin
 from sureloop.files import Attachment, media_type_of
 from sureloop.gate.checks import review_of, verdict
 from sureloop.gate.decisions import Choice, check_approver, check_choice
 from sureloop.journal.call import CallState, are_independent, has_approved
 from sureloop.journal.format import decode, encode, from_dict
-from sureloop.journal.index import deleted_key, event_reservations, ref_key, summarize
+from sureloop.journal.index import call_row, event_reservations, ref_key, summarize
 from sureloop.journal.journal import Journal, read_run
 from sureloop.journal.observers import Observer
-from sureloop.journal.report import describe_write, keywords, report_lines
+from sureloop.journal.report import keywords, report_lines
 from sureloop.journal.state import State
 from sureloop.journal.storage import backup, find_calls, index_old_runs
 from sureloop.limits import MAX_FILE_BYTES, MAX_ID_CHARS, MAX_TEXT_CHARS
@@ -30,7 +30,17 @@ from sureloop.runtime.exchanges import exchange_of, load_files
 from sureloop.runtime.history import History, messages_of
 from sureloop.runtime.recovery import recover_runs, wake
 from sureloop.runtime.replies import configuration_now, judgement
-from sureloop.stores import CallQuery, Changes, Claim, Query, Store, StoreSpec, Summary, open_store
+from sureloop.stores import (
+    CallQuery,
+    Changes,
+    Claim,
+    Query,
+    Store,
+    StoreSpec,
+    Summary,
+    deleted_key,
+    open_store,
+)
 from sureloop.stores.copy import copy
 from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
 from sureloop.tools import Toolset
@@ -63,12 +73,12 @@ __all__ = [
     "Store",
     "StoreSpec",
     "Summary",
-    "Time",
     "Toolset",
     "are_independent",
     "as_reply",
     "background_loop",
     "backup",
+    "call_row",
     "cancel_means_stop",
     "check_approver",
     "check_choice",
@@ -77,7 +87,6 @@ __all__ = [
     "copy",
     "decode",
     "deleted_key",
-    "describe_write",
     "encode",
     "event_reservations",
     "exchange_of",

@@ -1,12 +1,14 @@
 """Rules that hold across runs: once keys, budgets, duplicates, the list of calls, and pruning."""
 
 import asyncio
+import decimal
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import pytest
 from core.kit import Shop, outcomes
 
-from sureloop import Agent, Approval, Budget, UsageError, tool
+from sureloop import Agent, Approval, Budget, Limits, UsageError, tool
 from sureloop.testing import Clock, call
 
 ONCE = {"once": lambda ctx, args: args.order}
@@ -259,3 +261,16 @@ async def test_a_wrong_type_is_refused(verb):
             await getattr(agent, verb)(**RIGHT.get(verb, {}) | wrong)
         assert type(refused.value) is UsageError, wrong
     assert await agent.runs() == [run]
+
+
+@pytest.mark.parametrize("amount", ["3", "1E-30", "1E-20000000", "1E+1000000"])
+async def test_a_spent_budget_denies_any_amount_however_decimals_are_rounded(store, amount):
+    budget = Budget("day", 1_000_000, amount=lambda ctx, args: args.dollars)
+
+    @tool(effect="write", approval=False, budgets=[budget])
+    async def send(dollars: Decimal) -> None: ...
+
+    agent = Agent("payments", tools=[send], store=store, limits=Limits(seconds=20))
+    with decimal.localcontext(prec=6):
+        runs = [await agent.call("send", {"dollars": each}) for each in ("1000000", amount)]
+    assert [outcomes(run) for run in runs] == [["ok"], ["denied"]]

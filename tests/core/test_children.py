@@ -6,6 +6,7 @@ import pytest
 from core.kit import Shop, outcomes, told
 
 from sureloop import Agent, DecisionError, Limits, UsageError, clock, tool
+from sureloop.lowlevel import Query
 from sureloop.models import ModelError, Planner, Reply, Usage
 from sureloop.testing import Scripted, call
 
@@ -168,3 +169,14 @@ async def test_a_childs_call_that_is_approved_just_as_it_comes_to_rest_still_run
     after = await parent.approve(run.id, run.pending[0].id, by="bob")
     assert sent == ["ann", "cy"]
     assert (after.status, after.children[0].status) == ("done", "done")
+
+
+async def test_what_a_child_did_before_a_cancel_is_listed_and_told_in_the_next_turn(store):
+    desk, _ = family(Shop(store), [A, call("refund", order="B")], [ASK, "A was refunded."])
+    run = await desk.run("go", conversation="c")
+    await desk.approve(run.id, run.pending[0].id, by="bob")
+    await desk.cancel(run.id, by="bob")
+    assert [row.changed for row in await desk.store.find(Query(agent="desk"))] == [True]
+    await desk.run("Did it go out?", conversation="c")
+    said = desk.model.requests[-1].messages[-2].text
+    assert 'Done: refund(order="A"' in said and 'Not done: refund(order="B"' in said

@@ -284,3 +284,28 @@ async def test_sources_say_where_each_value_first_appeared(store):
 def test_a_bad_option_is_named(make):
     with pytest.raises(UsageError):
         make()
+
+
+async def test_each_persons_standing_approval_covers_what_they_may_approve(store):
+    def approver(ctx, args, by):
+        return args.order.startswith(by)
+
+    shop = Shop(store, approval=Approval(standing=True), approver=approver)
+    agent = Agent("shop", tools=shop.tools, store=store)
+    for by in ("bob", "cat"):
+        run = await agent.call("refund", {"order": f"{by} 1"}, conversation="c")
+        await agent.approve(run.id, run.pending[0].id, by=by, always=True)
+    for name, covered_by in (("bob", "bob"), ("cat", "cat"), ("dan", None)):
+        run = await agent.call("refund", {"order": f"{name} 2"}, conversation="c")
+        assert (run.calls[0].standing_by, bool(run.pending)) == (covered_by, not covered_by)
+
+
+async def test_erasing_runs_leaves_no_standing_approver_and_no_id_of_an_untrusted_run(tmp_path):
+    shop = Shop(tmp_path / "runs.db", approval=Approval(standing=True))
+    agent = shop.agent(A, "end", "end")
+    await agent.approve(*await waiting(agent, user="ann"), by="the approver", always=True)
+    await agent.run("go", user="ann", run_id="from a stranger", untrusted=True)
+    assert await agent.prune(user="ann") == 2
+    await agent.store.close()
+    stored = shop.store.read_bytes()
+    assert b"the approver" not in stored and b"from a stranger" not in stored

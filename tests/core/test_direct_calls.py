@@ -6,8 +6,9 @@ from decimal import Decimal
 
 import pytest
 from core.kit import Shop, assert_valid, outcomes
+from pydantic import BaseModel, SecretStr
 
-from sureloop import Agent, MissingCode, UsageError, tool
+from sureloop import Agent, Approval, MissingCode, UsageError, tool
 
 
 async def test_a_call_waits_is_decided_and_runs_once(store):
@@ -91,3 +92,22 @@ async def test_a_decimal_that_a_float_may_have_rounded_on_its_way_is_refused(wri
     for amount in (written, 1234567890123.45):
         run = await agent.call("pay", {"amount": amount, "rate": number})
         assert run.result() == f"{amount} at {number}"
+
+
+async def test_a_secret_is_never_replaced_by_its_mask_nor_shown():
+    class Login(BaseModel):
+        password: SecretStr
+
+    @tool(effect="write", approval=Approval(editable=["password"]))
+    async def set_password(password: SecretStr) -> bool:
+        return password.get_secret_value() == "hunter2"
+
+    agent = Agent("accounts", tools=[set_password])
+    run = await agent.call("set_password", {"password": "hunter2"})
+    assert "hunter2" not in run.text + run.report()
+    for args in (Login(password="new"), {"password": SecretStr("new")}):
+        with pytest.raises(UsageError, match="get_secret_value"):
+            await agent.call("set_password", args)
+    with pytest.raises(UsageError, match="get_secret_value"):
+        await agent.approve(run.id, run.pending[0].id, by="bob", args=args)
+    assert (await agent.approve(run.id, run.pending[0].id, by="bob")).result() is True

@@ -8,7 +8,7 @@ from core.kit import Shop, outcomes
 from pydantic import Field, SecretStr
 
 from sureloop import clock, tool
-from sureloop.testing import call
+from sureloop.testing import Clock, call
 
 A, B = call("refund", order="A"), call("refund", order="B")
 
@@ -79,3 +79,29 @@ async def test_an_expired_approval_is_no_twin(monkeypatch):
     await agent.run("go", conversation="c")
     monkeypatch.setattr(clock, "offset", 90_000)
     assert (await agent.run("again", conversation="c")).reason == "approval"
+
+
+async def test_expired_duplicates_do_not_hide_the_write_that_took_effect(store):
+    shop = Shop(store, approval=False)
+    with Clock() as time:
+        first = await shop.agent(A, "end").run("go", conversation="c")
+        for _ in range(45):
+            time.advance(days=2)
+            run = await shop.agent(A, "end").run("go", conversation="c")
+            assert [item.duplicate_of for item in run.pending] == [first.calls[0].id]
+    assert len(shop.ledger) == 1
+
+
+async def test_expired_duplicates_do_not_hide_the_same_users_write_in_doubt(store):
+    @tool(effect="write")
+    async def refund(order: str) -> str:
+        raise ConnectionError
+
+    agent = Shop(store).agent(tools=[refund])
+    with Clock() as time:
+        first = await agent.call("refund", {"order": "A"}, user="ann")
+        await agent.approve(first.id, first.pending[0].id, by="bob")
+        for _ in range(12):
+            time.advance(days=2)
+            run = await agent.call("refund", {"order": "A"}, user="ann")
+            assert run.pending[0].duplicate_of == first.calls[0].id

@@ -1,9 +1,11 @@
 """Guarantee 10: history is always valid, in conversations and when it is shortened."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
-from core.kit import Shop, assert_valid, outcomes, told
+from core.kit import Shop, assert_valid, eventually, outcomes, told
 
 from sureloop import Agent, RunBusy, UsageError, tool
 from sureloop.models import ModelError, Reply, Results, UserMessage
@@ -149,3 +151,22 @@ async def test_a_repeated_run_id_is_one_run(store):
     for text, user in (("stop", "ann"), ("go", "eve")):
         with pytest.raises(UsageError, match="exists with another"):
             await agent.run(text, run_id="hook-1", user=user)
+
+
+async def test_a_recent_conversation_does_not_keep_its_store_open(tmp_path):
+    agent = Shop(tmp_path / "runs.db").agent("one", "two")
+    for _ in range(2):
+        await agent.run("go", conversation="c")
+    store = weakref.ref(agent.store)
+    del agent
+
+    async def is_gone():
+        gc.collect()
+        return store() is None
+
+    assert await eventually(is_gone)
+
+
+async def test_imported_content_that_is_an_object_is_refused_rather_than_cut_to_its_keys():
+    with pytest.raises(UsageError, match="Message 1: its content is neither text nor a list"):
+        await Shop().agent().import_history("c", [{"role": "user", "content": {"balance": 512}}])

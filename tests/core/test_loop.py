@@ -163,6 +163,16 @@ async def test_watch_hears_of_another_threads_commits_without_polling(store, mon
         assert (first, *[event async for event in events]) == run.events[first.seq - 1 :]
 
 
+async def test_a_listener_that_awaits_a_cancelled_task_does_not_cancel_the_run():
+    async def listener(event):
+        (task := asyncio.create_task(asyncio.sleep(1))).cancel()
+        await task
+
+    shop = Shop(approval=False)
+    run = await shop.agent(A, "end", on_event=listener).run("go")
+    assert (run.status, len(shop.ledger)) == ("done", 1)
+
+
 async def test_a_faulty_listener_does_not_fail_the_run():
     assert (await Shop().agent("end", on_event=lambda event: 1 / 0).run("go")).status == "done"
 

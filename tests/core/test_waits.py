@@ -14,6 +14,7 @@ from sureloop import (
     DecisionError,
     Deferred,
     File,
+    Handoff,
     InvalidResult,
     Limits,
     UnknownRef,
@@ -323,3 +324,40 @@ async def test_a_report_names_the_files_the_missing_approvals_and_the_way_to_com
 async def test_a_planner_that_raises_says_how_to_see_why():
     run = await Agent("a", model=Planner(lambda request: 1 / 0), store=":memory:").run("go")
     assert "ZeroDivisionError" in run.detail and "SURELOOP_DEBUG=1" in run.detail
+
+
+async def test_one_callback_completes_any_number_of_calls_with_its_ref(store):
+    agent = Agent("bank", tools=[bank()[0]], store=store)
+    for _ in range(105):
+        await agent.call("send")
+    await agent.complete("T-1", "Settled.")
+    assert [run.output for run in await agent.runs()] == ["Settled."] * 105
+
+
+async def test_a_callback_completes_a_write_that_was_handed_to_a_person(store):
+    async def hand_off(ctx):
+        raise Handoff("It is held for review.")
+
+    send, keys = bank(before=hand_off)
+    agent = Agent("bank", tools=[send], store=store)
+    assert (await agent.call("send")).reason == "handoff"
+    run = await agent.complete(keys[0], "Sent.")
+    assert (run.output, run.calls[0].took_effect, run.pending) == ("Sent.", True, ())
+
+
+async def test_a_result_that_never_comes_is_a_doubt_even_if_the_run_has_no_time_left(store):
+    @tool(effect="write", approval=False, independent=True, reconcile=lambda ctx, args: None)
+    async def send(slow: bool) -> str:
+        if slow:
+            await asyncio.Event().wait()
+        raise Deferred(seconds=60)
+
+    both = [call("send", slow=False), call("send", slow=True)]
+    agent = Shop(store).agent(both, tools=[send], limits=Limits(seconds=2))
+    with Clock() as clock:
+        run = await agent.run("go")
+        assert run.pending[0].kind == "external"
+        clock.advance(days=1)
+        [run] = await agent.recover()
+        assert [item.kind for item in run.pending] == ["unknown_outcome"] * 2
+        assert await agent.due() == []

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from proof.shop import Ledger, approved, charge, plan, shop
 
-from sureloop import StoreError
+from sureloop import Agent, StoreError
 from sureloop.stores import sqlite
-from sureloop.testing import call
+from sureloop.testing import Scripted, call
 
 CHARGE = plan(call("charge", cents=5))
 NOBODY = 65534
@@ -173,6 +173,21 @@ async def test_a_damaged_event_is_named_and_strands_no_other_run(agent, store, l
         await agent.resume(damaged.id)
     assert [run.id for run in await agent.recover()] == [sound.id]
     assert ledger.read() == ["charge 5"]
+
+
+async def test_another_agents_damaged_child_run_does_not_stop_recovery(agent, store):
+    desk = Agent("desk", model=Scripted(call(agent.name, request=CHARGE)), store=store)
+    desk = desk.using(tools=[agent.as_tool("Charges.")])
+    waiting = await desk.run("go")
+    await desk.approve(waiting.id, waiting.pending[0].id, by="bob", drive=False)
+    other = Agent("other", model=Scripted("Hello."), store=store)
+    sound = await other.run("Hi", drive=False)
+    with closing(sqlite3.connect(store)) as db, db:  # An event that no process has read yet.
+        last = "SELECT max(events.id) FROM events, summaries WHERE events.id >> 32 = n AND parent"
+        db.execute(f"INSERT INTO events VALUES (({last} IS NOT NULL) + 1, '{{')")
+    with pytest.raises(StoreError, match="damaged"):
+        await desk.get(waiting.id)
+    assert [(run.id, run.output) for run in await other.recover()] == [(sound.id, "Hello.")]
 
 
 @pytest.mark.parametrize(

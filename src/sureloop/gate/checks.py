@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from sureloop import clock
@@ -22,6 +23,7 @@ from sureloop.gate.gate import Gate
 from sureloop.gate.versions import guards_of
 from sureloop.journal.call import CHILDREN, TIMERS, CallState
 from sureloop.journal.family import lineage
+from sureloop.journal.index import IndexedCall
 from sureloop.stores import OverLimit
 from sureloop.text import clean, digest, shorten, text_of
 from sureloop.tools import Tool
@@ -31,6 +33,7 @@ from sureloop.tools.fingerprints import fingerprints
 from sureloop.tools.parsing import Invalid, parse_arguments
 
 MAX_SUMMARY_CHARS = 2000
+STANDING_APPROVALS = 20  # Only the latest are tried. If none covers a call, a person is asked.
 
 
 class Refused(Exception):
@@ -78,7 +81,7 @@ class Review:
             self._untrusted = await self.gate.untrusted(self.call.step)
         return self._untrusted
 
-    async def ask(self, hook: Any, is_valid: Callable[[Any], bool], *more: Any) -> Any:
+    async def ask(self, name: str, hook: Any, is_valid: Callable[[Any], bool], *more: Any) -> Any:
         """The answer of one of the tool's functions, or `hook` itself if it is a plain value.
 
         Each function gets values of its own, so none can change what is shown or what runs.
@@ -95,7 +98,7 @@ class Review:
             raise Refused("denied", text_of(fault))
         if fault or not is_valid(answer):
             gave = describe(fault) if fault else f"an unusable {type(answer).__name__}"
-            raise Refused("denied", "The call could not be checked.", f"a gate gave {gave}")
+            raise Refused("denied", "The call could not be checked.", f"{name} gave {gave}")
         return answer
 
 
@@ -135,7 +138,7 @@ async def in_order(review: Review) -> None:
 
 
 async def permitted(review: Review) -> None:
-    if review.tool.permit and not await review.ask(review.tool.permit, is_bool):
+    if review.tool.permit and not await review.ask("permit", review.tool.permit, is_bool):
         raise Refused("denied", "This user may not make this call.")
 
 
@@ -161,7 +164,7 @@ async def only_once(review: Review) -> None:
     if not review.tool.once:
         return
     state, store = review.gate.state, review.gate.journal.store
-    key = _key_text(await review.ask(review.tool.once, is_key))
+    key = _key_text(await review.ask("once", review.tool.once, is_key))
     review.once = digest(state.started.sandbox, "once", review.tool.name, key)
     first = await store.reserved(review.once, clock.now(), but=review.call.id)
     if first.total:
@@ -173,13 +176,17 @@ async def only_once(review: Review) -> None:
 async def within_budgets(review: Review) -> None:
     for budget in review.tool.budgets:
         state, store = review.gate.state, review.gate.journal.store
-        amount, limit = Decimal(str(await review.ask(budget.amount, is_amount))), budget.limit
-        per = budget.per and _key_text(await review.ask(budget.per, is_key))
+        amount, limit = (
+            Decimal(str(await review.ask("amount", budget.amount, is_amount))),
+            budget.limit,
+        )
+        per = budget.per and _key_text(await review.ask("per", budget.per, is_key))
         if amount < 0:
             raise Refused("denied", f"A negative amount cannot be taken from {budget.name!r}.")
         key = digest(state.started.sandbox, "budget", budget.name, per)
         spent = await store.reserved(key, clock.now(), but=review.call.id)
-        if spent.total + amount > Decimal(str(limit)):
+        # A sum of Decimals is rounded as the application has set, but the store adds exactly.
+        if Fraction(spent.total) + Fraction(amount) > Fraction(str(limit)):
             raise Refused(
                 "denied", f"This call would go over the budget {budget.name!r}.", "over budget"
             )
@@ -197,13 +204,13 @@ async def approved(review: Review) -> None:
     suspect = review.write and not tool.child and (await review.untrusted() or _restored(gate))
     asked_before = review.edited or (admitted and admitted.expires_at is not None)
     must_ask = bool(suspect or asked_before or review.duplicate)
-    if not (must_ask or await review.ask(rule.when, is_bool)):
+    if not (must_ask or await review.ask("approval", rule.when, is_bool)):
         return
     if review.write and not (
         tool.repeatable or review.duplicate or (admitted and admitted.duplicate_of)
     ):
         review.duplicate = await duplicates.of_same_user(gate, review.as_write())
-    review.quorum = await review.ask(rule.quorum, is_quorum)
+    review.quorum = await review.ask("quorum", rule.quorum, is_quorum)
     if rule.standing and review.quorum == 1 and not (must_ask or review.duplicate):
         review.standing_by = await _standing_approver(review)
     review.needs_approval = review.standing_by is None
@@ -242,13 +249,15 @@ async def _standing_approver(review: Review) -> str | None:
     """Who approved this tool for the rest of the conversation, if they may approve this call."""
     gate, tool = review.gate, review.tool
     key = gate.journal.keys.standing(gate.state.started.agent, tool.name)
-    by = (await gate.journal.store.reserved(key, clock.now())).holder
-    if by is None or await review.untrusted():
+    rows = (await gate.journal.store.calls_with([key], STANDING_APPROVALS)).get(key)
+    if not rows or await review.untrusted():
         return None
-    try:
-        return by if await review.ask(tool.approver or True, is_bool, by) else None
-    except Refused:
-        return None
+    decisions = [each for data in rows for each in IndexedCall.decode(data).call.decisions]
+    for by in dict.fromkeys(each.by for each in decisions if each.always):
+        with suppress(Refused):
+            if await review.ask("approver", tool.approver or True, is_bool, by):
+                return by
+    return None
 
 
 # Recording what the checks found.
@@ -338,7 +347,8 @@ async def _for_approvers(review: Review) -> dict[str, Any]:
 
 async def _summary(review: Review) -> str | None:
     try:
-        text = await review.ask(review.tool.approval_rule.describe, lambda x: isinstance(x, str))
+        describer = review.tool.approval_rule.describe
+        text = await review.ask("describe", describer, lambda x: isinstance(x, str))
     except Refused as refused:  # The person still sees the exact values.
         log.warning("tool=%s has no summary: %s", review.tool.name, refused.detail or "denied")
         return None
@@ -370,4 +380,5 @@ def _key_text(value: Any) -> Any:
         return [_key_text(part) for part in value]
     if is_amount(value) and value == int(value):
         return str(int(value))
-    return str(value).rstrip("0") if isinstance(value, Decimal) else str(value)
+    text = str(value)
+    return text.rstrip("0") if isinstance(value, Decimal) and "E" not in text else text

@@ -32,12 +32,12 @@ _ENDS: dict[Decision, tuple[Wait, ...]] = {
     "did_not_happen": ("unknown_outcome",),
     "answered": ("handoff", "timer"),
 }
-_VERBS: dict[Wait, str] = {
-    "approval": "approve or reject",
-    "unknown_outcome": "settle",
-    "handoff": "answer",
-    "timer": "answer",
-    "external": "complete",
+_WAITS_FOR: dict[Wait, str] = {
+    "approval": "approval. Use approve or reject",
+    "unknown_outcome": "somebody to say whether it happened. Use settle",
+    "handoff": "an answer. Use answer",
+    "timer": "a time. Use answer",
+    "external": "its result. Use complete",
 }
 
 
@@ -163,7 +163,7 @@ def _is_undecided(checked: Checked) -> bool:
     if call.stage == "disputed":
         raise DecisionError(f"{call.tool} is known to have taken effect. Settle it as such.")
     if call.waiting:
-        raise DecisionError(f"{call.tool} waits for {call.waiting}. Use {_VERBS[call.waiting]}.")
+        raise DecisionError(f"{call.tool} waits for {_WAITS_FOR[call.waiting]}.")
     standing = f"its outcome is {call.outcome}" if call.outcome else "it is under way"
     raise DecisionError(f"{call.tool} is not waiting for a decision: {standing}.")
 
@@ -183,7 +183,7 @@ async def check_approver(review: Review, by: str) -> None:
         return
     review.tool, review.given = tool, parse_arguments(review.arguments)
     try:
-        allowed = await review.ask(tool.approver, checks.is_bool, by)
+        allowed = await review.ask("approver", tool.approver, checks.is_bool, by)
     except Refused as refused:
         if refused.outcome == "denied" and not refused.detail:
             raise DecisionError(f"{by} may not decide on {call.tool}: {refused.text}") from None

@@ -4,6 +4,7 @@ A write is dropped only when it is certain that it would add nothing. In every o
 writes that look alike, a person is asked, and is told of the first.
 """
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from sureloop.stores import Query
 from sureloop.text import digest
 
 SAME_USER_SECONDS = 86_400
-CANDIDATES = 10  # How many of the latest identical calls are looked at.
+CANDIDATES = 10  # How many of the latest identical calls are looked at first.
 OLD_RUNS_AT_ONCE = 1000
 
 
@@ -60,8 +61,7 @@ async def in_family(gate: Gate, write: Write) -> Duplicate | None:
             else Query(prefix=root.run_id)
         )
         keys = [gate.journal.keys.of_write(each).family for each in write.fingerprints]
-        relatives = await _in_other_runs(gate, write, keys, old_runs)
-        relatives = [other for other in relatives if not await _was_left(gate, other.call)]
+        relatives = await _in_other_runs(gate, write, keys, old_runs, _was_left)
     for other in relatives:
         if other.call.outcome in (None, "unknown") and write.surely_equals(other):
             return Duplicate(other.call, repeats=True, blocks=True)
@@ -80,12 +80,13 @@ async def in_family(gate: Gate, write: Write) -> Duplicate | None:
     return Duplicate(relatives[0].call) if relatives else None
 
 
-async def _was_left(gate: Gate, call: Call) -> bool:
+async def _was_left(gate: Gate, _: Write, other: IndexedCall) -> bool:
     """Whether another run stopped or failed before this call of it could start.
 
     Such a call may never run. If its run is resumed after all, it is checked again first, and
     so is each write of a child.
     """
+    call = other.call
     if call.outcome or call.waiting or (call.attempts and not call.child):
         return False
     with suppress(UnknownRun):
@@ -120,39 +121,55 @@ def _nothing_between(gate: Gate, first: CallState, second: CallState) -> bool:
 
 async def of_same_user(gate: Gate, write: Write) -> Duplicate | None:
     """The same user's identical write in any run of the agent: open, or done in the last day."""
-    root, since = gate.journal.root.state.started, clock.now() - SAME_USER_SECONDS
+    root = gate.journal.root.state.started
     old_runs = Query(agent=root.agent, user=root.user, limit=OLD_RUNS_AT_ONCE)
     keys = [gate.journal.keys.of_write(each).user for each in write.fingerprints]
-    for other in await _in_other_runs(gate, write, keys, old_runs):
-        # Whoever approved the other call as a duplicate has already accepted that there are two.
-        accepted = other.duplicate_of and write.call.approved_by
-        if not accepted and (other.call.outcome in (None, "unknown") or other.call.at >= since):
-            return Duplicate(other.call)
-    return None
+    others = await _in_other_runs(gate, write, keys, old_runs, _is_old_or_accepted)
+    return Duplicate(others[0].call) if others else None
+
+
+async def _is_old_or_accepted(_: Gate, write: Write, other: IndexedCall) -> bool:
+    # Whoever approved the other call as a duplicate has already accepted that there are two.
+    if other.duplicate_of and write.call.approved_by:
+        return True
+    ended = other.call.outcome not in (None, "unknown")
+    return ended and other.call.at < clock.now() - SAME_USER_SECONDS
 
 
 async def _in_other_runs(
-    gate: Gate, write: Write, keys: list[str], old_runs: Query
+    gate: Gate,
+    write: Write,
+    keys: list[str],
+    old_runs: Query,
+    ignores: Callable[[Gate, Write, IndexedCall], Awaitable[bool]],
 ) -> list[IndexedCall]:
-    """Calls that share a fingerprint with the write and may take effect, latest first."""
-    store, now = gate.journal.store, clock.now()
+    """The latest calls that share a fingerprint with the write and may take effect."""
+    store, limit = gate.journal.store, CANDIDATES
     await index_old_runs(store, old_runs)
-    found = await store.calls_with(keys, CANDIDATES, but_run=gate.journal.run_id)
-    if not found:
-        return []
-    others = [IndexedCall.decode(data) for rows in found.values() for data in rows]
-    # Two calls that were checked at the same moment may have missed each other. When they are
-    # checked again, the older one goes ahead, and the newer one counts as its duplicate.
-    second_pass, this = write.call.stage == "ready", (write.call.at, write.call.id)
+    while True:
+        pages = (await store.calls_with(keys, limit, but_run=gate.journal.run_id)).values()
+        found = [IndexedCall.decode(data) for page in pages for data in page if data]
+        others = [
+            other
+            for other in sorted(found, key=lambda other: -other.call.at)
+            if not (_has_expired(other) or _comes_second(write, other))
+            and not await ignores(gate, write, other)
+        ]
+        # A page that is full of calls that do not count may hide an older one that does.
+        if others or not any(len(page) == limit and any(page) for page in pages):
+            return others
+        limit *= 4
 
-    def comes_second(other: IndexedCall) -> bool:
-        call = other.call
-        newer = other.duplicate_of or (call.at, call.id) > this
-        return bool(second_pass and newer and call.outcome is None and not call.attempts)
 
-    return [
-        other
-        for other in sorted(others, key=lambda other: -other.call.at)
-        if not (other.expires_at and other.expires_at <= now and not other.call.attempts)
-        and not comes_second(other)
-    ]
+def _has_expired(other: IndexedCall) -> bool:
+    return bool(other.expires_at and other.expires_at <= clock.now() and not other.call.attempts)
+
+
+def _comes_second(write: Write, other: IndexedCall) -> bool:
+    """Two calls that were checked at the same moment may have missed each other.
+
+    When they are checked again, the older one goes ahead, and the newer one is its duplicate.
+    """
+    this, call = write.call, other.call
+    newer = other.duplicate_of or (call.at, call.id) > (this.at, this.id)
+    return bool(this.stage == "ready" and newer and call.outcome is None and not call.attempts)

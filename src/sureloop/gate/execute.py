@@ -28,7 +28,7 @@ from sureloop.errors import (
 from sureloop.events import Attempted, Effect, Finished, HandedOff, Outcome, Retrying, Suspended
 from sureloop.files import File
 from sureloop.gate.checks import Refused, Review, admission, review_of, run_checks
-from sureloop.gate.gate import Gate, TimedOut
+from sureloop.gate.gate import Gate, Interrupted, TimedOut
 from sureloop.gate.jobs import Returned
 from sureloop.gate.versions import require_code
 from sureloop.journal import family
@@ -155,7 +155,7 @@ class Execution:
         value, error = await gate.call(
             start_async if tool.is_async else start,
             timeout=tool.timeout,
-            late=self.record_late if self.write else None,
+            late=self.on_late_return if self.write else None,
         )
         await (self.returned(tool, value) if error is None else self.raised(tool, error))
 
@@ -169,7 +169,7 @@ class Execution:
             await self.journal.append(event, files=self.files)
         except RunBusy:  # Another driver has the run now, and would be left in doubt.
             if self.write:
-                await self._record_late(event)
+                await self.record_late(event)
             raise
 
     async def raised(self, tool: Tool[..., Any], error: BaseException) -> None:
@@ -194,7 +194,7 @@ class Execution:
                 await self.gate.pause(delay)
                 return
         if not ((temporary or not changed_nothing) and await self.fall_back(tool)):
-            await self.fail(outcome, text, detail, answered=changed_nothing)
+            await self.fail(outcome, text, detail, changed_nothing=changed_nothing)
 
     def checked(self, value: Any) -> Finished:
         """What to record of a value that the tool returned. A write that returned took effect."""
@@ -231,9 +231,9 @@ class Execution:
     async def close(self, finished: Finished) -> None:
         await self.journal.append(finished, files=self.files)
 
-    def in_doubt(self, answered: bool) -> bool:
-        """Whether some attempt may have taken effect, if the tool `answered` for the last one."""
-        return self.write and self.call.uncertain_attempts - (1 if answered else 0) > 0
+    def in_doubt(self, changed_nothing: bool) -> bool:
+        """Whether any attempt may have taken effect, given what the tool said of the last one."""
+        return self.write and self.call.uncertain_attempts - (1 if changed_nothing else 0) > 0
 
     async def fail(
         self,
@@ -242,10 +242,10 @@ class Execution:
         detail: str | None = None,
         blocks: bool = True,
         *,
-        answered: bool = False,
+        changed_nothing: bool = False,
     ) -> None:
         """Close the call as failed, unless some attempt may have taken effect."""
-        if not self.in_doubt(answered):
+        if not self.in_doubt(changed_nothing):
             await self.close(self.finished(outcome, text, detail, blocks=blocks and self.write))
         elif not await self.reconcile():
             doubt = f"{text} It may or may not have taken effect."
@@ -280,7 +280,12 @@ class Execution:
         tool = self.tool
         if not (tool and tool.reconcile) or self.gate.state.ended:
             return False
-        found, _ = await self._look_up(tool, tool.reconcile)
+        try:
+            found, _ = await self._look_up(tool, tool.reconcile)
+        except Interrupted:
+            if not self.gate.out_of_time:
+                raise
+            return False  # No later driver has any more time, so the doubt goes to a person.
         if not found:
             return False
         finished = self.checked(found)
@@ -303,18 +308,18 @@ class Execution:
         context = await self.gate.context_of(call)
         return await self.gate.call(hook, context, tool.as_args(values), timeout=tool.timeout)
 
-    def record_late(self, returned: Returned) -> None:
+    def on_late_return(self, returned: Returned) -> None:
         """Called from any thread, perhaps long after the driver and its event loop have gone."""
         value, error = returned
         deferred = error if isinstance(error, Deferred) else None  # Its callback needs its `ref`.
 
         async def record() -> None:
-            await self._record_late(self.suspended(deferred) if deferred else self.checked(value))
+            await self.record_late(self.suspended(deferred) if deferred else self.checked(value))
 
         if error is None or deferred:
             asyncio.run_coroutine_threadsafe(record(), background_loop())
 
-    async def _record_late(self, event: Finished | Suspended) -> None:
+    async def record_late(self, event: Finished | Suspended) -> None:
         driven = self.journal
         late = replace(event, elapsed=None)  # It is not recorded by the run's driver.
         late = replace(late, via="late") if isinstance(late, Finished) else late

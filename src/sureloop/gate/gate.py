@@ -13,6 +13,7 @@ from sureloop.errors import StoreError
 from sureloop.gate.jobs import Job, Returned
 from sureloop.journal.call import CallState
 from sureloop.journal.journal import Journal
+from sureloop.text import digest
 from sureloop.tools import Context
 from sureloop.tools.toolbox import Toolbox
 
@@ -52,7 +53,8 @@ class Gate:
         journal = self.journal
         if not self.has_relatives:
             return False
-        held = await journal.store.reserved(journal.keys.untrusted(), clock.now(), journal.run_id)
+        key, own = journal.keys.untrusted(), digest(journal.run_id)
+        held = await journal.store.reserved(key, clock.now(), but=own)
         return held.total > 0
 
     def context(self, untrusted: bool, key: str = "", attempt: int = 1) -> Context[Any]:

@@ -58,7 +58,7 @@ MOVES: dict[str, tuple[set[Stage], Stage]] = {
     "sleep": ({"started"}, "timer"),
     "doubt": (UNDER_WAY, "unknown_outcome"),
     "close": (OPEN, "closed"),
-    "take effect": (UNDER_WAY, "took_effect"),
+    "take effect": ({*UNDER_WAY, "handoff"}, "took_effect"),
     "take effect after all": ({"closed"}, "disputed"),
     "confirm": ({"unknown_outcome", "disputed"}, "took_effect"),
 }

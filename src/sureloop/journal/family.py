@@ -40,6 +40,7 @@ async def note_child(parent: Journal, call: CallState, sync: bool = True) -> Non
             pending=tuple(child.pending_since(known)),
             removed=tuple(call.items.keys() - waiting),
             usage=child.usage,
+            took_effect=child.changed_something or None,
         )
         return [event]
 

@@ -1,8 +1,8 @@
 """What is committed together with a run's events, all of it computed from the run's state.
 
-The summary serves lists of runs. The index of calls serves `Agent.calls`, callbacks, and finding
-duplicates in other runs. Reservations serve the rules that must hold however many processes race:
-the store refuses a commit that would use a `once` key twice or pass a budget.
+The summary serves lists of runs. The index of calls serves `Agent.calls`, callbacks, standing
+approvals, and finding duplicates in other runs. Reservations serve the rules that must hold however
+many processes race: the store refuses a commit that would use a `once` key twice or pass a budget.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from sureloop.codec import from_stored, to_stored
 from sureloop.files import File
 from sureloop.journal.call import UNSTARTED, CallState
 from sureloop.journal.state import State
-from sureloop.stores import LISTED_PENDING, CallRow, Changes, Reservation, Summary
+from sureloop.stores import LISTED_PENDING, CallRow, Changes, Reservation, Summary, deleted_key
 from sureloop.text import as_text, digest, dumps, loads
 
 ONE, NOTHING = Decimal(1), Decimal(0)
@@ -81,18 +81,20 @@ class Indexer:
         keys: Keys,
     ) -> Changes:
         """What to commit with these events, which have changed these calls."""
-        reservations = event_reservations(events, self._state.started.agent, keys)
-        listed = self._sort(calls, reservations)
+        reservations = event_reservations(events, keys)
+        listed = self._rows_due(calls, reservations)
         rows = [call_row(call, keys) for call in listed] if listed else ()
         return Changes(rows, reservations, files, search_text(events))
 
     def count_as_indexed(self, calls: Iterable[CallState]) -> None:
         """Note calls whose changes have been committed already, perhaps by another process."""
         if self._state.events:
-            self._sort(calls, [])
+            self._rows_due(calls, [])
             self._listed_as = self._listing()
 
-    def _sort(self, calls: Iterable[CallState], reservations: list[Reservation]) -> list[CallState]:
+    def _rows_due(
+        self, calls: Iterable[CallState], reservations: list[Reservation]
+    ) -> list[CallState]:
         """The calls whose rows are due now. What the calls take or free joins `reservations`."""
         due = []
         for call in dict.fromkeys(calls):
@@ -114,10 +116,6 @@ class Indexer:
 
 def ref_key(sandbox: str | None, ref: str) -> str:
     return digest(sandbox, "ref", ref)
-
-
-def deleted_key(run_id: str) -> str:
-    return digest("deleted", run_id)
 
 
 def notice_key(item: ev.Pending) -> str:
@@ -149,7 +147,7 @@ def summarize(state: State) -> Summary:
         seconds=state.seconds,
         usage=state.usage,
         outcomes=state.outcomes,
-        waiting=len([item for item in pending if item.kind not in ("external", "timer")]),
+        waiting=sum(item.needs_person for item in pending),
         notify=notice_due_at(state),
         changed=state.changed_something,
         sandbox=started.sandbox,
@@ -214,8 +212,16 @@ def is_looked_up(call: CallState) -> bool:
     keeps a step of plain reads cheap.
     """
     if call.effect == "read":
-        return bool(call.suspended or (call.first_attempt and call.first_attempt.keyed))
+        return _takes_callbacks(call) or _approved_always(call)
     return call.admitted is not None
+
+
+def _takes_callbacks(call: CallState) -> bool:
+    return bool(call.suspended or (call.first_attempt and call.first_attempt.keyed))
+
+
+def _approved_always(call: CallState) -> bool:
+    return any(each.always for each in call.decisions)
 
 
 def call_row(call: CallState, keys: Keys) -> CallRow:
@@ -224,7 +230,9 @@ def call_row(call: CallState, keys: Keys) -> CallRow:
     if admitted and call.may_take_effect:
         for fingerprint in admitted.fingerprints or ():
             lookups += keys.of_write(fingerprint)
-    if admitted and (call.suspended or (call.first_attempt and call.first_attempt.keyed)):
+    if _approved_always(call):
+        lookups.append(keys.standing(started.agent, call.tool))
+    if admitted and _takes_callbacks(call):
         refs = admitted.key, call.suspended and call.suspended.ref
         lookups += [ref_key(started.sandbox, ref) for ref in refs if ref]
     people = [each.by for each in call.decisions]
@@ -278,16 +286,14 @@ def _held_by(call: CallState) -> Iterator[Reservation]:
             yield Reservation(charge.key, call.id, amount, attempt.at, limit, expires)
 
 
-def event_reservations(events: Sequence[ev.Event], agent: str, keys: Keys) -> list[Reservation]:
-    """What these events of one of the agent's runs tell the runs that come after it."""
+def event_reservations(events: Sequence[ev.Event], keys: Keys) -> list[Reservation]:
+    """What these events of one run tell the runs that come after it. They outlast a delete."""
     made = []
     for event in events:
         if isinstance(event, ev.Started):  # This takes nothing, and fails if the id was deleted.
             made.append(Reservation(deleted_key(event.run_id), "", NOTHING, event.at, NOTHING))
         if isinstance(event, (ev.Started, ev.Attempted)) and event.untrusted:
-            made.append(Reservation(keys.untrusted(), event.run_id, ONE, event.at))
-        if isinstance(event, ev.Decided) and event.always:
-            made.append(Reservation(keys.standing(agent, event.tool), event.by, ONE, event.at))
+            made.append(Reservation(keys.untrusted(), digest(event.run_id), ONE, event.at))
     return made
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from sureloop import clock
 from sureloop import events as ev
 from sureloop.codec import UnknownName
-from sureloop.errors import RunBusy, StoreError, UnknownRun, UsageError, log
+from sureloop.errors import StoreError, UnknownRun, UsageError, log
 from sureloop.files import File
 from sureloop.journal import index
 from sureloop.journal.call import CallState
@@ -25,7 +25,7 @@ from sureloop.journal.observers import Observer, publish
 from sureloop.journal.run import Run
 from sureloop.journal.state import State
 from sureloop.journal.wakeups import following, wake_followers
-from sureloop.stores import Claim, OverLimit, Store
+from sureloop.stores import Claim, OverLimit, Store, claim_key, lost_claim
 from sureloop.text import is_id
 
 LOOK_SECONDS = 0.01, 0.25  # A follower's first and longest pause between two reads of the store.
@@ -160,7 +160,7 @@ class Journal:
     def check_claim(self) -> None:
         """Raise if another driver may have taken the run over."""
         if self.claim and (self.overtaken or not self.claim.held()):
-            raise RunBusy(f"This process lost its hold on run {self.run_id}, and has stopped.")
+            raise lost_claim(self.run_id)
 
     async def stage(self, event: ev.Event) -> None:
         """Fold an event in, if it may come next, and leave it to share the next commit."""
@@ -284,11 +284,6 @@ class Journal:
         if isinstance(error, UnknownName):
             return StoreError(f"{where} has {error}, unknown to this release. Upgrade Sureloop.")
         return StoreError(f"{where} is damaged. Restore the store from a backup.")
-
-
-def claim_key(root: str, conversation: str | None) -> str:
-    """What a driver holds. A conversation's runs and their children share one driver."""
-    return f"conversation {conversation}" if conversation else f"run {root}"
 
 
 async def read_run(store: Store, run_id: str) -> Run[Any]:

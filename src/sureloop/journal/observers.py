@@ -68,5 +68,13 @@ async def publish(observers: Sequence[Observer], events: Sequence[Event], state:
                 try:
                     async with asyncio.timeout(LISTENER_SECONDS):
                         await rest
-                except Exception as error:
+                except (Exception, asyncio.CancelledError) as error:
+                    # A listener that awaits a cancelled task has not cancelled this one.
+                    if not isinstance(error, Exception) and _is_being_cancelled():
+                        raise
                     log.warning("on_event raised %s", describe(error))
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())

@@ -248,6 +248,8 @@ class State:
             self.untrusted_after = call.step
         elif isinstance(event, ev.Finished) and event.files:
             self.has_files = True
+        elif isinstance(event, ev.Delegated) and event.took_effect:
+            self.changed_something = True
 
     def _track(self, call: CallState, outcome_before: str | None) -> None:
         """File a call that has changed under its new stage."""

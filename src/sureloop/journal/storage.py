@@ -13,7 +13,16 @@ from sureloop.errors import HandedOver, UnknownRun, UsageError
 from sureloop.events import Restored
 from sureloop.journal import family, index
 from sureloop.journal.journal import Journal
-from sureloop.stores import CallQuery, CallRow, Query, Reservation, Store, Summary, open_store
+from sureloop.stores import (
+    CallQuery,
+    CallRow,
+    Query,
+    Reservation,
+    Store,
+    Summary,
+    deleted_key,
+    open_store,
+)
 
 PAGE = 200
 DELETED_AT_ONCE = 5000  # Each deletion searches the whole of a SQLite file for leftovers.
@@ -108,7 +117,7 @@ async def prune(store: Store, query: Query, dry_run: bool) -> int:
 async def delete_runs(store: Store, run_ids: Sequence[str]) -> None:
     """Erase runs, and keep a hash of each id, so that a repeated delivery cannot start it again."""
     now = clock.now()
-    ids = [Reservation(index.deleted_key(run_id), "deleted", index.ONE, now) for run_id in run_ids]
+    ids = [Reservation(deleted_key(run_id), "deleted", index.ONE, now) for run_id in run_ids]
     await store.delete(run_ids, ids)
 
 

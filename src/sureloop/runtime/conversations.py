@@ -1,6 +1,7 @@
 """The earlier runs of a conversation, back to its latest summary."""
 
 import threading
+import weakref
 from dataclasses import dataclass, field
 
 from sureloop.concurrency import per_process
@@ -57,14 +58,15 @@ async def earlier_runs(store: Store, state: State) -> list[Earlier]:
     if started.conversation is None:
         return []
     about = started.conversation, started.agent, started.user
-    cached = _cache().take((store, *about))
+    key = weakref.ref(store), *about  # The cache must not keep a store's files open.
+    cached = _cache().take(key)
     # The runs before the oldest that was needed last time are rarely needed now.
     for start in dict.fromkeys([next(iter(cached), None), None]):
         positions = await store.conversation(*about, start)
         runs, whole = await _back_to_summary(store, state, positions, cached)
         if whole:
             break
-    _cache().keep((store, *about), runs)
+    _cache().keep(key, runs)
     return runs
 
 
@@ -106,7 +108,8 @@ async def as_earlier(journal: Journal) -> Earlier:
         ending = steers_as_messages(state.unread, state.turns[-1] if state.turns else None)
         if state.status != "done" or state.started.direct:
             reason = f": {state.reason}" if state.reason else ""
-            ending.append(pause(f"This request is {state.status}{reason}."))
+            lines = [f"This request is {state.status}{reason}.", *await _unreported_writes(journal)]
+            ending.append(pause("\n".join(lines)))
         exchanges += [Exchange(tuple(ending))] if ending else []
     return Earlier(
         id=journal.run_id,
@@ -118,6 +121,16 @@ async def as_earlier(journal: Journal) -> Earlier:
         summary=state.summary,
         shortened=state.shortened,
     )
+
+
+async def _unreported_writes(journal: Journal) -> list[str]:
+    """The writes of child runs that are still open or were cut short, and so gave no result."""
+    lines = []
+    for call in journal.state.delegations:
+        if call.outcome in (None, "cancelled"):
+            await (child := journal.child(call)).refresh()
+            lines += await writes_in_words(child, 0, len(child.state.turns))
+    return ["The writes of the agents that it asked, from the record:", *lines] if lines else []
 
 
 async def writes_in_words(journal: Journal, first_turn: int, end_turn: int) -> list[str]:

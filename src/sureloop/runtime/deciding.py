@@ -18,8 +18,6 @@ from sureloop.runtime.parts import Parts
 from sureloop.runtime.runs import load_own, own_run
 from sureloop.tools.toolbox import Toolbox
 
-CALLS_PER_REF = 100
-
 
 async def decide(
     agent: Parts[Any], journal: Journal, items: Sequence[str], choice: Choice, sync: bool = True
@@ -133,7 +131,7 @@ async def _gate(agent: Parts[Any] | None, journal: Journal, list_tools: bool = T
 
 async def complete(agent: Parts[Any], ref: str, result: Any, error: str | None) -> list[Journal]:
     """Record the result of each open call with this reference, and return this agent's runs."""
-    found = await agent.store.calls_with([ref_key(agent.sandbox, ref)], CALLS_PER_REF)
+    found = await agent.store.calls_with([ref_key(agent.sandbox, ref)])
     calls = [IndexedCall.decode(data).call for rows in found.values() for data in rows]
     # A service may use a reference again. It then means the calls that still wait, or the latest.
     calls.sort(key=lambda call: (call.outcome in (None, "unknown"), call.at), reverse=True)

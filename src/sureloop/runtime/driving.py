@@ -21,7 +21,7 @@ from sureloop.files import File
 from sureloop.gate.gate import Gate, Interrupted
 from sureloop.gate.versions import require_code
 from sureloop.journal import family
-from sureloop.journal.journal import Journal, claim_key
+from sureloop.journal.journal import Journal
 from sureloop.journal.observers import guarded
 from sureloop.journal.state import State
 from sureloop.runtime.conversations import check_owner
@@ -30,7 +30,7 @@ from sureloop.runtime.loop import loop, review_waits
 from sureloop.runtime.notifications import notify
 from sureloop.runtime.parts import Parts
 from sureloop.runtime.replies import configuration
-from sureloop.stores import Query
+from sureloop.stores import Query, claim_key
 from sureloop.tools.parsing import Invalid, parse
 
 _cancel_means_stop = ContextVar("cancel_means_stop", default=False)

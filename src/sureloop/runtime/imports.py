@@ -82,6 +82,8 @@ def _text_of(content: Any, files: list[File]) -> str:
     """The text of a message. Its files are added to `files`."""
     if isinstance(content, str):
         return content
+    if not isinstance(content, list):
+        raise UsageError("its content is neither text nor a list of parts. Give JSON as text.")
     texts = []
     for part in content:
         kind = "text" if isinstance(part, str) else part["type"]

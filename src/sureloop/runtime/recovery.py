@@ -2,17 +2,17 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 from sureloop import clock
-from sureloop.errors import RunBusy, SureloopError, UnknownRun
+from sureloop.errors import RunBusy, StoreError, SureloopError, UnknownRun, log
 from sureloop.journal import family
 from sureloop.journal.index import due_at
 from sureloop.journal.journal import Journal
 from sureloop.journal.run import Run
-from sureloop.journal.storage import journals
 from sureloop.runtime import cache
 from sureloop.runtime.driving import Order, drive
 from sureloop.runtime.notifications import MOMENT_SECONDS, wait_for_deliveries
@@ -31,7 +31,7 @@ async def due_runs(agent: Parts[Any]) -> list[str]:
         if run.parent is None:
             ids += [run.id] if run.agent == agent.name else []
             continue
-        with suppress(UnknownRun):
+        with _skipping_unreadable():
             # The process that changed this child may have died before it told the parent.
             child = await cache.take(store, run.id, agent.observers)
             root = child.root.state
@@ -44,12 +44,29 @@ async def due_runs(agent: Parts[Any]) -> list[str]:
         unnotified = await store.find(Query(agent=agent.name, notify=now, top_level=True))
         ids += [run.id for run in reversed(unnotified)]
     for name in agent.notifying_children():
-        async for child in journals(store, Query(agent=name, notify=now)):
-            root = child.root.state
-            # A parent reaches a child's items only once the child has told it of them.
-            if root.started.agent == agent.name and root.pending:
-                ids.append(root.started.run_id)
+        for run in await store.find(Query(agent=name, notify=now)):
+            with _skipping_unreadable():
+                root = (await Journal(store, run.id).load()).root.state
+                # A parent reaches a child's items only once the child has told it of them.
+                if root.started.agent == agent.name and root.pending:
+                    ids.append(root.started.run_id)
+            await asyncio.sleep(0)
     return list(dict.fromkeys(ids))
+
+
+@contextmanager
+def _skipping_unreadable() -> Iterator[None]:
+    """A run that has just been deleted, or is damaged, must not keep others from being found."""
+    try:
+        with suppress(UnknownRun):
+            yield
+    except StoreError as error:
+        _warn_once(str(error))
+
+
+@lru_cache(1024)  # Each sweep would meet the same run again.
+def _warn_once(why: str) -> None:
+    log.warning("a run was not recovered: %s", why)
 
 
 def is_due(journal: Journal) -> bool:

@@ -22,7 +22,7 @@ FULL = 0.8  # The rest is for the reply, and for errors in the estimate.
 KEPT = 0.15  # Of the newest history, which stays as it is.
 WORTH_SUMMARIZING = 0.1
 PROSE = WRITES = 0.08
-SMALL = 0.02
+LARGEST_STAYING = 0.02  # Of an earlier run that still waits, and so is not summarized.
 
 MOST_STAYING = 3
 BYTES_PER_TOKEN = 3  # Prose has about four. JSON, numbers and most other scripts have fewer.
@@ -82,7 +82,11 @@ async def summarize(
         gone -= 1
     runs_gone, turns_gone = earlier[:gone], max(gone - len(earlier), 0)
     # A run that waits stays if it is small, so that the model hears how it ends.
-    staying = [run for run in runs_gone if run.waits and tokens_in(run.exchanges) < window * SMALL]
+    staying = [
+        run
+        for run in runs_gone
+        if run.waits and tokens_in(run.exchanges) < window * LARGEST_STAYING
+    ]
     staying = staying[-MOST_STAYING:]
     runs_gone = [run for run in runs_gone if run not in staying]
     freed = sum(tokens_in(run.exchanges) for run in runs_gone) + tokens_in(turns[:turns_gone])

@@ -21,6 +21,9 @@ from sureloop.stores.base import (
     Reserved,
     Store,
     Summary,
+    claim_key,
+    deleted_key,
+    lost_claim,
 )
 from sureloop.stores.sqlite import DEFAULT_PATH, MEMORY, SQLiteStore
 
@@ -41,6 +44,9 @@ __all__ = [
     "Store",
     "StoreSpec",
     "Summary",
+    "claim_key",
+    "deleted_key",
+    "lost_claim",
     "open_store",
 ]
 

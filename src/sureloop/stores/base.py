@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple, Protocol
 
+from sureloop.errors import RunBusy
 from sureloop.events import Pending, Status
 from sureloop.files import File
 from sureloop.messages import Usage
+from sureloop.text import digest
 
 LISTED_PENDING = 5  # A run's row holds only this many items, so that rewriting it stays cheap.
 
@@ -131,6 +133,20 @@ class Reserved(NamedTuple):
     holder: str | None  # and by whom.
 
 
+def claim_key(root: str, conversation: str | None) -> str:
+    """What a driver holds. A conversation's runs and their children share one driver."""
+    return f"conversation {conversation}" if conversation else f"run {root}"
+
+
+def deleted_key(run_id: str) -> str:
+    """What is reserved when a run is deleted, so that its id is never used again."""
+    return digest("deleted", run_id)
+
+
+def lost_claim(run_id: str) -> RunBusy:
+    return RunBusy(f"This process lost its hold on run {run_id}, and has stopped.")
+
+
 class OverLimit(Exception):
     """A reservation would pass its limit, so nothing was committed."""
 
@@ -221,9 +237,12 @@ class Store(ABC):
 
     @abstractmethod
     async def calls_with(
-        self, keys: Sequence[str], limit: int, but_run: str = ""
+        self, keys: Sequence[str], limit: int | None = None, but_run: str = ""
     ) -> dict[str, list[str]]:
-        """For each key, the `data` of the `limit` calls that got it last, less those of one run."""
+        """For each key, the `data` of the `limit` calls that got it last, the latest first.
+
+        The calls of `but_run` count towards the limit, but their data is given as "".
+        """
 
     @abstractmethod
     async def index(self, calls: dict[str, Sequence[CallRow]]) -> None:

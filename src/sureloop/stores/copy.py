@@ -16,10 +16,9 @@ from typing import NamedTuple
 
 from sureloop import clock
 from sureloop.errors import RunBusy, UsageError
-from sureloop.stores.base import Reservation, Store
+from sureloop.stores.base import Reservation, Store, claim_key, deleted_key
 from sureloop.stores.rows import ENTRY_COLUMNS, Commit, Custody, Entry, RunRow
 from sureloop.stores.sql import Parameters, SQLStore
-from sureloop.text import digest
 
 PAGE = 2000
 _OPEN = "(status NOT IN ('done', 'cancelled') OR waiting > 0 OR coalesce(due, notify) IS NOT NULL)"
@@ -42,7 +41,8 @@ async def copy(source: Store, target: Store) -> Copied:
         raise UsageError("Both are the same store, or copies of one file. Name another to copy to.")
     async with AsyncExitStack() as claims:
         trees = [tree for tree in await _trees(source) if any(run.live for run in tree)]
-        for key in {_claim_key(tree[-1]) for tree in trees if any(run.running for run in tree)}:
+        roots = [tree[-1] for tree in trees if any(run.running for run in tree)]
+        for key in {claim_key(root.id, root.conversation) for root in roots}:
             try:
                 claims.push_async_callback((await source.claim(key)).release)
             except RunBusy as busy:
@@ -91,10 +91,6 @@ class _Run(NamedTuple):
     conversation: str | None
     running: bool
     live: bool  # It is open, and has not been handed over.
-
-
-def _claim_key(root: _Run) -> str:
-    return f"conversation {root.conversation}" if root.conversation else f"run {root.id}"
 
 
 async def _trees(store: SQLStore) -> list[list[_Run]]:
@@ -167,7 +163,7 @@ async def _copy_run(
         moves_there = await target.select(f"SELECT moves {by_id}", run_id)
         needless = (len(there), moves_there[0][0] if moves_there else 0) >= (length, moves)
     else:
-        needless = bool((await target.reserved(digest("deleted", run_id), clock.now())).total)
+        needless = bool((await target.reserved(deleted_key(run_id), clock.now())).total)
     if needless and (there or not backup):
         copied.present += 1
         return

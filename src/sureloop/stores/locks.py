@@ -62,8 +62,8 @@ def lock_name(file: FileIO, path: str) -> bool:
 class FileLocks:
     """Claims across processes, or within this one if there is no `database`.
 
-    A claim is a lock in the file DATABASE-locks. That is where format 1 kept it, so a process that
-    upgrades a store cannot take a run from an older one that is still in the middle of a write.
+    A claim is a lock in the file DATABASE-locks, which works on every system. Format 1 kept it
+    there too, so a process that upgrades a store cannot take a run from an older one.
     Where the system allows, the database is locked too, since the other file may be removed.
     """
 

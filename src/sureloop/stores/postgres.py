@@ -23,7 +23,7 @@ from typing import Any
 from sureloop.concurrency import LoopThread, PerLoop, per_process
 from sureloop.errors import RunBusy, StoreError
 from sureloop.stores import postgres_schema as schema
-from sureloop.stores.base import Claim, OverLimit, Reservation, Reserved
+from sureloop.stores.base import Claim, OverLimit, Reservation, Reserved, lost_claim
 from sureloop.stores.copy import transfer
 from sureloop.stores.postgres_pool import UPGRADE_SECONDS, Batcher, Pool, Server, now
 from sureloop.stores.postgres_url import parse
@@ -98,7 +98,7 @@ class PostgresStore(SQLStore):
         encoded = dumps(whole).decode()
         answer: str = await (await self._session()).commits.ask((commit, encoded), len(encoded))
         if answer == "lost":
-            raise RunBusy(f"This process lost its hold on run {commit.run_id}, and has stopped.")
+            raise lost_claim(commit.run_id)
         if answer == "over":
             raise OverLimit
         if answer.startswith("moved "):

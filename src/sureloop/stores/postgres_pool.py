@@ -44,7 +44,7 @@ def now() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
-class Reply(NamedTuple):
+class Fetched(NamedTuple):
     rows: list[Any]
     sent: float  # When the attempt that was answered began.
     repeated: bool  # An earlier attempt went unanswered, and may have been committed.
@@ -165,7 +165,7 @@ class Pool:
 
     async def fetch(
         self, sql: str, *args: Any, timeout: float = PATIENCE_SECONDS, replan: bool = False
-    ) -> Reply:
+    ) -> Fetched:
         """Run a statement that is safe to repeat, and wait out a restart of the server.
 
         `replan` is for one whose best plan depends on its arguments.
@@ -194,7 +194,7 @@ class Pool:
                 repeated, connection = repeated or connection is not None, None
                 self.close_idle()  # They may be as dead, and as slow to show it.
             else:
-                return Reply(rows, sent, repeated)
+                return Fetched(rows, sent, repeated)
             finally:
                 if connection and not connection.is_closed():
                     timer = self.loop.call_later(IDLE_SECONDS, self._retire, connection)

@@ -278,15 +278,14 @@ class SQLStore(Store):
         return [Position(*row) for row in rows]
 
     async def calls_with(
-        self, keys: Sequence[str], limit: int, but_run: str = ""
+        self, keys: Sequence[str], limit: int | None = None, but_run: str = ""
     ) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        keys = list(dict.fromkeys(keys))
+        keys, limit = list(dict.fromkeys(keys)), MANY if limit is None else limit
         for start in range(0, len(keys), 100):  # SQLite limits the parts of a UNION.
             some = keys[start : start + 100]
             for key, data in await self.select(_latest_calls(len(some)), limit, but_run, *some):
-                if data is not None:
-                    found.setdefault(key, []).append(data)
+                found.setdefault(key, []).append(data or "")
         return found
 
     async def index(self, calls: dict[str, Sequence[CallRow]]) -> None:

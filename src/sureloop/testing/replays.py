@@ -5,7 +5,7 @@ asked what it would record at that point, and that is compared with what was rec
 """
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -116,11 +116,12 @@ class _Replayer:
         return self.journals[run_id]
 
     async def add(self, event: ev.Event) -> None:
-        """The index of calls stays empty, since other runs' calls depend on timing, not on code."""
+        """Only standing approvals are indexed. Other runs' calls depend on timing, not on code."""
         journal = self.journal(event.run_id)
-        journal.state.apply(event)
-        agent = journal.state.started.agent
-        reservations = lowlevel.event_reservations([event], agent, journal.keys)
+        changed, keys, rows = journal.state.apply(event), journal.keys, []
+        if isinstance(event, ev.Decided) and event.always:
+            key = keys.standing(journal.state.started.agent, event.tool)
+            rows = [replace(lowlevel.call_row(call, keys), keys=(key,)) for call in changed]
         files, self.files = self.files, []
         await self.store.append(
             event.run_id,
@@ -129,7 +130,7 @@ class _Replayer:
             summary=lowlevel.summarize(journal.state),
             durable=False,
             claim=None,
-            changes=Changes(reservations=reservations, files=files),
+            changes=Changes(rows, lowlevel.event_reservations([event], keys), files),
         )
 
     async def driver(self, run_id: str) -> Driver:

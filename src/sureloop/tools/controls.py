@@ -8,6 +8,7 @@ from typing import Any
 
 from sureloop.arguments import is_number
 from sureloop.errors import UsageError
+from sureloop.limits import MAX_AMOUNT_DIGITS
 from sureloop.text import is_id
 from sureloop.tools.context import Context
 
@@ -83,7 +84,13 @@ class Budget:
 
 
 def is_amount(value: Any) -> bool:
-    return (is_number(value) or isinstance(value, Decimal)) and Decimal(value).is_finite()
+    """Amounts are added exactly, so 1E-20000000 would make a sum of that many digits."""
+    if not (is_number(value) or isinstance(value, Decimal)):
+        return False
+    number = Decimal(value)
+    if not number.is_finite():
+        return False
+    return max(number.adjusted(), -int(number.as_tuple().exponent)) <= MAX_AMOUNT_DIGITS
 
 
 def is_quorum(value: object) -> bool:

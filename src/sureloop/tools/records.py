@@ -19,7 +19,7 @@ from sureloop.values import copy_json
 AS_GIVEN = "(as given)"
 SET_LATER = "(set when it runs)"
 _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
-_MASK = "**********"  # How Pydantic prints a secret.
+MASK = "**********"  # How Pydantic prints a secret.
 
 
 def record_of(
@@ -79,7 +79,7 @@ class _Recorder:
         elif isinstance(value, Enum):
             record = self.plain(value.value, given)
         elif hasattr(value, "get_secret_value"):
-            record = "" if value.get_secret_value() in ("", b"") else _MASK
+            record = "" if value.get_secret_value() in ("", b"") else MASK
         elif (record := scalar_of(value)) is ABSENT:
             record = f"<{type(value).__name__}>"
             self.hidden += 1
@@ -93,7 +93,7 @@ class _Recorder:
         changed = {
             key: copy_json(item)
             for key, item in given.items()
-            if record.get(key) != item and _MASK not in str(record.get(key))
+            if record.get(key) != item and MASK not in str(record.get(key))
         }
         return record | {AS_GIVEN: changed} if changed else record
 

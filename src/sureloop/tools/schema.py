@@ -14,10 +14,10 @@ from pydantic_core import ErrorDetails, SchemaError, SchemaValidator, core_schem
 from typing_extensions import TypedDict, is_typeddict
 
 from sureloop.errors import UsageError
-from sureloop.text import dumps, shorten
+from sureloop.text import as_text, dumps, shorten
 from sureloop.tools.fields import Field, accept_typed_dicts, copy_defaults, fields_of, schema_nodes
-from sureloop.tools.parsing import Invalid, Rounded
-from sureloop.tools.records import pin, record_of, repeatable_part, without_notes
+from sureloop.tools.parsing import Invalid, Rounded, parse
+from sureloop.tools.records import MASK, pin, record_of, repeatable_part, without_notes
 
 _MAX_PROBLEMS = 8
 _UNUSABLE_TYPE = (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, TypeError)
@@ -72,6 +72,14 @@ class Schema(ABC):
                     _, again = self._validate_once(pin(data, again, record))
                 record = repeatable_part(record, again, data)
         return values, record
+
+    def without_secrets(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Arguments as they were given, or as they are recorded if that masks a secret."""
+        with suppress(Invalid):
+            record: dict[str, Any] = self._validate_once(parse(as_text(given)))[1]
+            if MASK in as_text(record):
+                return record
+        return given
 
     def restore(self, given: Any, record: Any, *, exact: bool = True) -> Any:
         """New values that match a record. If there are none and `exact` is set, raises `Invalid`.
