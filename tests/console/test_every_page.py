@@ -184,6 +184,8 @@ def inspect(page, name, address):
     for look, (width, scheme) in LOOKS.items():
         page.set_viewport_size({"width": width, "height": 800})
         page.emulate_media(color_scheme=scheme, reduced_motion="reduce")
+        # A button that is still fading in has less contrast than it will have.
+        page.evaluate("document.getAnimations().forEach(each => each.cancel())")
         if folder := os.environ.get("SURELOOP_SCREENSHOTS"):
             page.screenshot(path=Path(folder, f"{name}-{look}.png"), full_page=True)
         if look == "narrow":
