@@ -1,6 +1,7 @@
 """Checks of what callers pass to the public API. Each failure is a `UsageError`."""
 
 import json
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import is_dataclass
 from datetime import datetime
 from types import NoneType
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 
 from sureloop.errors import UsageError
 from sureloop.limits import MAX_NESTING, MAX_TEXT_CHARS
-from sureloop.text import clean, dumps, require_id
+from sureloop.text import MASK, as_text, clean, dumps, require_id
 from sureloop.values import values_of
 
 Time = datetime | float
@@ -106,21 +107,21 @@ def plain_json(name: str, value: object, max_chars: int = MAX_TEXT_CHARS) -> Any
 def call_args(args: object) -> Any:
     """A call's arguments, or an edit of them, as JSON."""
     data = plain_json("args", args)
-    if _holds_secret(args):  # As JSON it is only a mask, which the tool would take for the value.
+    if MASK in as_text(data) and _may_hold_secret(args):  # The tool would get only the mask.
         raise UsageError(
             "args holds a secret value. Give its get_secret_value(), which the journal will store."
         )
     return data
 
 
-def _holds_secret(value: Any) -> bool:
+def _may_hold_secret(value: Any) -> bool:
     if isinstance(value, BaseModel):
         value = dict(value)
     elif is_dataclass(value):
         value = values_of(value)
-    if isinstance(value, dict | list | tuple | set | frozenset):
-        return any(map(_holds_secret, value.values() if isinstance(value, dict) else value))
-    return hasattr(value, "get_secret_value")
+    if isinstance(value, Collection) and not isinstance(value, str | bytes):
+        return any(map(_may_hold_secret, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, Iterator) or hasattr(value, "get_secret_value")
 
 
 def nesting(data: Any) -> int:

@@ -43,6 +43,8 @@ _FLAGS = "|".join(
     for part in ("eng", "sct", "wls")
 )
 
+MASK = "**********"  # How Pydantic prints a secret.
+
 
 def clean(text: str) -> str:
     """Replace lone surrogates, which no store or provider accepts."""

@@ -175,7 +175,7 @@ async def test_what_a_child_did_before_a_cancel_is_listed_and_told_in_the_next_t
     desk, _ = family(Shop(store), [A, call("refund", order="B")], [ASK, "A was refunded."])
     run = await desk.run("go", conversation="c")
     await desk.approve(run.id, run.pending[0].id, by="bob")
-    await desk.cancel(run.id, by="bob")
+    assert (await desk.cancel(run.id, by="bob")).calls[0].took_effect
     assert [row.changed for row in await desk.store.find(Query(agent="desk"))] == [True]
     await desk.run("Did it go out?", conversation="c")
     said = desk.model.requests[-1].messages[-2].text

@@ -8,7 +8,7 @@ import pytest
 from core.kit import Shop, assert_valid, outcomes
 from pydantic import BaseModel, SecretStr
 
-from sureloop import Agent, Approval, MissingCode, UsageError, tool
+from sureloop import Agent, Approval, DecisionError, MissingCode, UsageError, tool
 
 
 async def test_a_call_waits_is_decided_and_runs_once(store):
@@ -105,9 +105,35 @@ async def test_a_secret_is_never_replaced_by_its_mask_nor_shown():
     agent = Agent("accounts", tools=[set_password])
     run = await agent.call("set_password", {"password": "hunter2"})
     assert "hunter2" not in run.text + run.report()
-    for args in (Login(password="new"), {"password": SecretStr("new")}):
+    for args in (
+        Login(password="new"),
+        {"password": map(SecretStr, ["new"])},
+        {"password": SecretStr("new")},
+    ):
         with pytest.raises(UsageError, match="get_secret_value"):
             await agent.call("set_password", args)
     with pytest.raises(UsageError, match="get_secret_value"):
         await agent.approve(run.id, run.pending[0].id, by="bob", args=args)
     assert (await agent.approve(run.id, run.pending[0].id, by="bob")).result() is True
+
+
+async def test_an_edit_that_copies_a_masked_secret_is_refused():
+    class Login(BaseModel):
+        name: str
+        password: SecretStr
+
+    @tool(effect="write", approval=Approval(editable=["login"]))
+    async def create(login: Login) -> str:
+        return login.password.get_secret_value()
+
+    agent = Agent("accounts", tools=[create])
+    run = await agent.call("create", {"login": {"name": "a", "password": "hunter2"}})
+    [item] = run.pending
+    edited = item.args["login"] | {"name": "b"}
+    with pytest.raises(DecisionError, match="masked secret"):
+        await agent.approve(run.id, item.id, by="bob", args={"login": edited})
+    edit = {"login": edited | {"password": "new"}}
+    run = await agent.approve(run.id, item.id, by="bob", args=edit)
+    while run.pending:
+        run = await agent.approve(run.id, run.pending[0].id, by="bob")
+    assert run.result() == "new"

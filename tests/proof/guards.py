@@ -58,8 +58,8 @@ def own_lock(self, set_up=gate.Gate.__post_init__):
     self.lock = asyncio.Lock()
 
 
-async def only_started(gate, write, *more, find=duplicates._in_other_runs):
-    found = await find(gate, write, *more)
+async def only_started(gate, write, *more, find=duplicates._in_other_runs, **options):
+    found = await find(gate, write, *more, **options)
     return [each for each in found if write.call.stage != "ready" or each.call.attempts]
 
 

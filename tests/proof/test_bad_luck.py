@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from proof.shop import Ledger, approved, charge, plan, shop
 
-from sureloop import Agent, StoreError
+from sureloop import Agent, Deferred, StoreError, tool
 from sureloop.stores import sqlite
 from sureloop.testing import Scripted, call
 
@@ -188,6 +188,20 @@ async def test_another_agents_damaged_child_run_does_not_stop_recovery(agent, st
     with pytest.raises(StoreError, match="damaged"):
         await desk.get(waiting.id)
     assert [(run.id, run.output) for run in await other.recover()] == [(sound.id, "Hello.")]
+
+
+async def test_a_damaged_run_does_not_stop_a_callback_for_another(store):
+    @tool(effect="write", approval=False)
+    async def send() -> str:
+        raise Deferred("job-1")
+
+    agent = Agent("bank", tools=[send], store=store)
+    for run_id in ("sound", "damaged"):
+        await agent.call("send", run_id=run_id)
+    with closing(sqlite3.connect(store)) as db, db:
+        db.execute("INSERT INTO events SELECT max(id) + 1, '{' FROM events")
+    run = await agent.complete("job-1", "Sent.")
+    assert (run.id, run.output) == ("sound", "Sent.")
 
 
 @pytest.mark.parametrize(

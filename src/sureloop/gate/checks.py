@@ -33,7 +33,6 @@ from sureloop.tools.fingerprints import fingerprints
 from sureloop.tools.parsing import Invalid, parse_arguments
 
 MAX_SUMMARY_CHARS = 2000
-STANDING_APPROVALS = 20  # Only the latest are tried. If none covers a call, a person is asked.
 
 
 class Refused(Exception):
@@ -249,14 +248,17 @@ async def _standing_approver(review: Review) -> str | None:
     """Who approved this tool for the rest of the conversation, if they may approve this call."""
     gate, tool = review.gate, review.tool
     key = gate.journal.keys.standing(gate.state.started.agent, tool.name)
-    rows = (await gate.journal.store.calls_with([key], STANDING_APPROVALS)).get(key)
-    if not rows or await review.untrusted():
-        return None
-    decisions = [each for data in rows for each in IndexedCall.decode(data).call.decisions]
-    for by in dict.fromkeys(each.by for each in decisions if each.always):
-        with suppress(Refused):
-            if await review.ask("approver", tool.approver or True, is_bool, by):
-                return by
+    tried: set[str] = set()
+    for limit in (1, None):  # The latest usually covers the call, so the others are rarely read.
+        rows = (await gate.journal.store.calls_with([key], limit)).get(key)
+        if not rows or await review.untrusted():
+            return None
+        for decided in (each for data in rows for each in IndexedCall.decode(data).call.decisions):
+            if decided.always and decided.by not in tried:
+                tried.add(decided.by)
+                with suppress(Refused):
+                    if await review.ask("approver", tool.approver or True, is_bool, decided.by):
+                        return decided.by
     return None
 
 

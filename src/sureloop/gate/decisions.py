@@ -21,7 +21,7 @@ from sureloop.journal import family
 from sureloop.journal.call import UNSTARTED, CallState, has_approved, person
 from sureloop.messages import new_call_id
 from sureloop.stores import OverLimit
-from sureloop.text import dumps
+from sureloop.text import MASK, as_text, dumps
 from sureloop.tools.parsing import Invalid, parse_arguments
 from sureloop.tools.records import pin
 
@@ -240,6 +240,9 @@ async def _review_edit(gate: Gate, call: CallState, edit: dict[str, Any]) -> Rev
     if fixed := edit.keys() - editable:
         choice = f"Only these can: {', '.join(editable)}." if editable else "No field can."
         raise DecisionError(f"{min(fixed)!r:.80} of {call.tool} cannot be edited. {choice}")
+    for name, value in edit.items():  # A copy of what is shown would replace a secret by its mask.
+        if MASK in as_text(value) and MASK in as_text(admitted.args.get(name)):
+            raise DecisionError(f"The edit of {name} holds a masked secret. Give its real value.")
     given = parse_arguments(call.arguments)
     try:
         # Defaults that are made afresh, such as an id, stay as the person saw them.

@@ -4,7 +4,6 @@ A write is dropped only when it is certain that it would add nothing. In every o
 writes that look alike, a person is asked, and is told of the first.
 """
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,7 +60,7 @@ async def in_family(gate: Gate, write: Write) -> Duplicate | None:
             else Query(prefix=root.run_id)
         )
         keys = [gate.journal.keys.of_write(each).family for each in write.fingerprints]
-        relatives = await _in_other_runs(gate, write, keys, old_runs, _was_left)
+        relatives = await _in_other_runs(gate, write, keys, old_runs, skip_left=True)
     for other in relatives:
         if other.call.outcome in (None, "unknown") and write.surely_equals(other):
             return Duplicate(other.call, repeats=True, blocks=True)
@@ -80,13 +79,12 @@ async def in_family(gate: Gate, write: Write) -> Duplicate | None:
     return Duplicate(relatives[0].call) if relatives else None
 
 
-async def _was_left(gate: Gate, _: Write, other: IndexedCall) -> bool:
+async def _was_left(gate: Gate, call: Call) -> bool:
     """Whether another run stopped or failed before this call of it could start.
 
     Such a call may never run. If its run is resumed after all, it is checked again first, and
     so is each write of a child.
     """
-    call = other.call
     if call.outcome or call.waiting or (call.attempts and not call.child):
         return False
     with suppress(UnknownRun):
@@ -121,27 +119,19 @@ def _nothing_between(gate: Gate, first: CallState, second: CallState) -> bool:
 
 async def of_same_user(gate: Gate, write: Write) -> Duplicate | None:
     """The same user's identical write in any run of the agent: open, or done in the last day."""
-    root = gate.journal.root.state.started
+    root, since = gate.journal.root.state.started, clock.now() - SAME_USER_SECONDS
     old_runs = Query(agent=root.agent, user=root.user, limit=OLD_RUNS_AT_ONCE)
     keys = [gate.journal.keys.of_write(each).user for each in write.fingerprints]
-    others = await _in_other_runs(gate, write, keys, old_runs, _is_old_or_accepted)
-    return Duplicate(others[0].call) if others else None
-
-
-async def _is_old_or_accepted(_: Gate, write: Write, other: IndexedCall) -> bool:
-    # Whoever approved the other call as a duplicate has already accepted that there are two.
-    if other.duplicate_of and write.call.approved_by:
-        return True
-    ended = other.call.outcome not in (None, "unknown")
-    return ended and other.call.at < clock.now() - SAME_USER_SECONDS
+    for other in await _in_other_runs(gate, write, keys, old_runs):
+        # Whoever approved the other call as a duplicate has already accepted that there are two.
+        accepted = other.duplicate_of and write.call.approved_by
+        if not accepted and (other.call.outcome in (None, "unknown") or other.call.at >= since):
+            return Duplicate(other.call)
+    return None
 
 
 async def _in_other_runs(
-    gate: Gate,
-    write: Write,
-    keys: list[str],
-    old_runs: Query,
-    ignores: Callable[[Gate, Write, IndexedCall], Awaitable[bool]],
+    gate: Gate, write: Write, keys: list[str], old_runs: Query, skip_left: bool = False
 ) -> list[IndexedCall]:
     """The latest calls that share a fingerprint with the write and may take effect."""
     store, limit = gate.journal.store, CANDIDATES
@@ -153,7 +143,7 @@ async def _in_other_runs(
             other
             for other in sorted(found, key=lambda other: -other.call.at)
             if not (_has_expired(other) or _comes_second(write, other))
-            and not await ignores(gate, write, other)
+            and not (skip_left and await _was_left(gate, other.call))
         ]
         # A page that is full of calls that do not count may hide an older one that does.
         if others or not any(len(page) == limit and any(page) for page in pages):

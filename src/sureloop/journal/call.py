@@ -332,6 +332,7 @@ class CallState:
         if args is None:
             with contextlib.suppress(ValueError):  # JSON has no infinity, so 1e999 becomes null.
                 args = from_json(dumps(from_json(self.arguments, allow_inf_nan=False)))
+        ended_after_a_change = bool(not self.open and self.delegated and self.delegated.took_effect)
         return Call(
             id=self.id,
             step=self.step,
@@ -342,7 +343,7 @@ class CallState:
             attempts=self.attempts,
             seconds=self.seconds,
             effect=self.effect,
-            took_effect=self.took_effect,
+            took_effect=self.took_effect or ended_after_a_change,
             via=self.via,
             detail=self.detail,
             decisions=self.decisions,

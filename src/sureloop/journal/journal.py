@@ -31,6 +31,10 @@ from sureloop.text import is_id
 LOOK_SECONDS = 0.01, 0.25  # A follower's first and longest pause between two reads of the store.
 
 
+class Unreadable(StoreError):
+    """One run's events cannot be read, though the rest of the store can."""
+
+
 class Journal:
     def __init__(
         self,
@@ -282,8 +286,8 @@ class Journal:
     def _unreadable(self, seq: int, error: Exception) -> StoreError:
         where = f"Event {seq} of run {self.run_id} in {self.store.place}"
         if isinstance(error, UnknownName):
-            return StoreError(f"{where} has {error}, unknown to this release. Upgrade Sureloop.")
-        return StoreError(f"{where} is damaged. Restore the store from a backup.")
+            return Unreadable(f"{where} has {error}, unknown to this release. Upgrade Sureloop.")
+        return Unreadable(f"{where} is damaged. Restore the store from a backup.")
 
 
 async def read_run(store: Store, run_id: str) -> Run[Any]:

@@ -88,7 +88,8 @@ def _share(driver: Driver, agent: Parts[Any], child: State) -> dict[str, Any]:
 
 
 async def _close(driver: Driver, call: CallState, outcome: Outcome, result: Any) -> None:
-    calls = driver.journal.child(call).state.calls.values()
+    child = driver.journal.child(call).state
+    calls = child.calls.values()
     writes = [c for c in calls if c.admitted and c.effect != "read"]
     last_tries = {c.tool: c for c in calls if c.effect not in (None, "read")}
     finished = Finished(
@@ -97,7 +98,7 @@ async def _close(driver: Driver, call: CallState, outcome: Outcome, result: Any)
         outcome=outcome,
         result=result,
         effect=call.effect,
-        took_effect=any(write.took_effect for write in writes),
+        took_effect=child.changed_something,
         # A child that answers politely may still have been refused the change it was asked for.
         blocks=outcome != "ok" or any(c.blocks for c in (*writes, *last_tries.values())),
     )

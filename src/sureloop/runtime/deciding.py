@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sureloop.errors import DecisionError, Unavailable, UnknownRef, UnknownRun
+from sureloop.errors import DecisionError, Unavailable, UnknownRef, UnknownRun, log
 from sureloop.gate import checks, decisions
 from sureloop.gate.decisions import Checked, Choice
 from sureloop.gate.gate import Gate
 from sureloop.journal import family
 from sureloop.journal.call import CallState
 from sureloop.journal.index import IndexedCall, ref_key
-from sureloop.journal.journal import Journal
+from sureloop.journal.journal import Journal, Unreadable
 from sureloop.runtime import cache
 from sureloop.runtime.parts import Parts
 from sureloop.runtime.runs import load_own, own_run
@@ -136,17 +136,22 @@ async def complete(agent: Parts[Any], ref: str, result: Any, error: str | None) 
     # A service may use a reference again. It then means the calls that still wait, or the latest.
     calls.sort(key=lambda call: (call.outcome in (None, "unknown"), call.at), reverse=True)
     runs: list[Journal] = []
+    damage = None
     for call in calls:
         if runs and call.outcome not in (None, "unknown"):
             break
-        with suppress(UnknownRun):
+        try:
             owner = await cache.take(agent.store, call.run_id, agent.observers)
             if top := own_run(agent, owner):
                 gate = await _gate(_agent_of(agent, top, owner), owner)
                 await decisions.complete(gate, owner.state.calls[call.id], result, error)
                 runs.append(top)
+        except UnknownRun:  # It has just been deleted.
+            continue
+        except Unreadable as unreadable:  # It may be another agent's, and must not stop the rest.
+            log.warning("%s", damage := unreadable)
     if not runs:
-        raise UnknownRef(
+        raise damage or UnknownRef(
             f"No call of {agent.name} has the reference {ref!r:.200}. If its tool has not returned "
             "yet, try again in a moment."
         )

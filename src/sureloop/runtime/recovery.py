@@ -8,10 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 from sureloop import clock
-from sureloop.errors import RunBusy, StoreError, SureloopError, UnknownRun, log
+from sureloop.errors import RunBusy, SureloopError, UnknownRun, log
 from sureloop.journal import family
 from sureloop.journal.index import due_at
-from sureloop.journal.journal import Journal
+from sureloop.journal.journal import Journal, Unreadable
 from sureloop.journal.run import Run
 from sureloop.runtime import cache
 from sureloop.runtime.driving import Order, drive
@@ -60,7 +60,7 @@ def _skipping_unreadable() -> Iterator[None]:
     try:
         with suppress(UnknownRun):
             yield
-    except StoreError as error:
+    except Unreadable as error:
         _warn_once(str(error))
 
 

@@ -12,14 +12,13 @@ from zoneinfo import ZoneInfo
 from pydantic import RootModel
 from pydantic_core import to_jsonable_python
 
-from sureloop.text import dumps
+from sureloop.text import MASK, dumps
 from sureloop.tools.fields import ABSENT, fields_of, has_fields, items_given, private_state
 from sureloop.values import copy_json
 
 AS_GIVEN = "(as given)"
 SET_LATER = "(set when it runs)"
 _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
-MASK = "**********"  # How Pydantic prints a secret.
 
 
 def record_of(

@@ -14,10 +14,10 @@ from pydantic_core import ErrorDetails, SchemaError, SchemaValidator, core_schem
 from typing_extensions import TypedDict, is_typeddict
 
 from sureloop.errors import UsageError
-from sureloop.text import as_text, dumps, shorten
+from sureloop.text import MASK, as_text, dumps, shorten
 from sureloop.tools.fields import Field, accept_typed_dicts, copy_defaults, fields_of, schema_nodes
 from sureloop.tools.parsing import Invalid, Rounded, parse
-from sureloop.tools.records import MASK, pin, record_of, repeatable_part, without_notes
+from sureloop.tools.records import pin, record_of, repeatable_part, without_notes
 
 _MAX_PROBLEMS = 8
 _UNUSABLE_TYPE = (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, TypeError)
