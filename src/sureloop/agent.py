@@ -340,7 +340,7 @@ class Agent(Parts[OutputT]):
         limit: int | None = None,
         offset: int = 0,
     ) -> list[Call]:
-        """This agent's calls, and all below the runs that it leads, newest first."""
+        """This agent's calls, and those in children of its top-level runs, newest first."""
         arguments.strings(tool=tool, by=by, user=user, text=text)
         arguments.one_of("outcome", outcome, Outcome)
         arguments.page(limit, offset)

@@ -281,7 +281,7 @@ class PerLoop(Generic[T]):
         return held[loop][0]
 
     async def _tidy_closed_loops(self) -> None:
-        """A program that makes and closes its own loops may skip that shutdown."""
+        """Release the resources of loops that were closed without `shutdown_asyncgens`."""
         for loop in list(self._held()):
             if loop.is_closed() and (left := self._held().pop(loop, None)):
                 with contextlib.suppress(RuntimeError):  # The garbage collector closes the rest.

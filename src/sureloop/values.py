@@ -12,13 +12,11 @@ _ORIGINAL = "_original_"  # Under this prefix, a field that is copied on reading
 
 def copy_json(value: Any) -> Any:
     """A copy that shares no dict or list with `value`."""
-    if type(value) not in _CONTAINERS:
-        return value
-    copy = value.copy()
-    for key, item in value.items() if type(value) is dict else enumerate(value):
-        if type(item) in _CONTAINERS:
-            copy[key] = copy_json(item)
-    return copy
+    if type(value) is dict:
+        return {k: copy_json(v) if type(v) in _CONTAINERS else v for k, v in value.items()}
+    if type(value) is list:
+        return [copy_json(item) if type(item) in _CONTAINERS else item for item in value]
+    return value
 
 
 def copied_on_read(*names: str) -> Callable[[type[T]], type[T]]:
@@ -29,11 +27,7 @@ def copied_on_read(*names: str) -> Callable[[type[T]], type[T]]:
     """
 
     def guard(slot: Any) -> property:
-        def read(self: T) -> Any:
-            value = slot.__get__(self)
-            return copy_json(value) if type(value) in _CONTAINERS else value
-
-        return property(read, slot.__set__)
+        return property(lambda self: copy_json(slot.__get__(self)), slot.__set__)
 
     def decorate(cls: type[T]) -> type[T]:
         for name in names:

@@ -56,7 +56,6 @@ class Review:
     record: Any = None  # The values as JSON, which is what people see and the journal keeps.
 
     tool: Tool[..., Any] = field(init=False)
-    write: bool = field(init=False)  # Now, or when the call was made.
     given: dict[str, Any] = field(init=False)
     values: Any = None  # Only the tool itself gets these.
     fingerprints: tuple[str, ...] = ()
@@ -71,6 +70,10 @@ class Review:
 
     def __post_init__(self) -> None:
         self.key = self.call.admitted.key if self.call.admitted else os.urandom(16).hex()
+
+    @property
+    def write(self) -> bool:
+        return self.tool.effect != "read" or self.call.effect not in (None, "read")
 
     def as_write(self) -> duplicates.Write:
         return duplicates.Write(self.call, self.fingerprints, self.exact, self.arguments)
@@ -114,7 +117,6 @@ async def listed(review: Review) -> None:
             "unknown_tool", f"There is no tool {name!r}. The tools are: {toolbox.names()}."
         )
     review.tool = toolbox.tools[call.tool]
-    review.write = review.tool.effect != "read" or call.effect not in (None, "read")
     if review.admitted and bool(review.tool.child) != bool(call.child):
         raise Refused("invalid", "The tool has changed since this call was made.")
 
@@ -173,23 +175,20 @@ async def only_once(review: Review) -> None:
 
 
 async def within_budgets(review: Review) -> None:
+    state, store = review.gate.state, review.gate.journal.store
     for budget in review.tool.budgets:
-        state, store = review.gate.state, review.gate.journal.store
-        amount, limit = (
-            Decimal(str(await review.ask("amount", budget.amount, is_amount))),
-            budget.limit,
-        )
+        amount = Decimal(str(await review.ask("amount", budget.amount, is_amount)))
         per = budget.per and _key_text(await review.ask("per", budget.per, is_key))
         if amount < 0:
             raise Refused("denied", f"A negative amount cannot be taken from {budget.name!r}.")
         key = digest(state.started.sandbox, "budget", budget.name, per)
         spent = await store.reserved(key, clock.now(), but=review.call.id)
         # A sum of Decimals is rounded as the application has set, but the store adds exactly.
-        if Fraction(spent.total) + Fraction(amount) > Fraction(str(limit)):
+        if Fraction(spent.total) + Fraction(amount) > Fraction(str(budget.limit)):
             raise Refused(
                 "denied", f"This call would go over the budget {budget.name!r}.", "over budget"
             )
-        review.charges += (Charge(key, str(amount), str(limit), budget.seconds),)
+        review.charges += (Charge(key, str(amount), str(budget.limit), budget.seconds),)
 
 
 async def approved(review: Review) -> None:
@@ -267,20 +266,18 @@ async def _standing_approver(review: Review) -> str | None:
 
 async def admit(gate: Gate, call: CallState) -> None:
     """Take a proposed call through the checks, and record how far it got."""
-    tool = gate.toolbox.tools.get(call.tool)
-    if tool and tool.effect == "read" and not call.admitted:  # No other call's checks depend on it.
-        return await gate.journal.stage(await verdict(gate, call))
     async with gate.lock:
         event = await verdict(gate, call)
         # Another process may take the same `once` key, and a sibling must be able to see a write.
         if isinstance(event, Admitted) and (
             event.once or (event.fingerprints and gate.journal.parent)
         ):
-            with suppress(OverLimit):  # It did. The call is still proposed, and is checked again.
+            try:
                 await gate.journal.append(event)
+            except OverLimit:  # It did. The call is still proposed, and the next pass refuses it.
+                return
         else:
             await gate.journal.stage(event)
-    return None
 
 
 async def verdict(gate: Gate, call: CallState) -> Admitted | Finished:

@@ -86,8 +86,8 @@ class Gate:
 
     def check_interrupted(self) -> None:
         self.journal.check_claim()
-        driver_should_stop = self.leaving and (self.leaving.done() or self.state.ended)
-        if driver_should_stop or time.monotonic() >= self.deadline:
+        driving_an_ended_run = self.leaving and self.state.ended
+        if self.left or self.out_of_time or driving_an_ended_run:
             raise Interrupted
 
     async def pause(self, seconds: float) -> None:

@@ -91,9 +91,6 @@ class Job:
             self._thread = in_thread(function, *args)
         except Unavailable as error:
             self.returned = Returned(error=error)
-            return
-        if self._thread.done():  # A quick function ends while its new thread is being started.
-            self._thread_ended(self._thread)
         else:
             self._thread.add_done_callback(tell_loop)
 

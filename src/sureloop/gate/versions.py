@@ -56,9 +56,5 @@ def _accepts(tool: Tool[..., Any], call: CallState) -> bool:
 
 
 def guards_of(tool: Tool[..., Any]) -> tuple[str, ...]:
-    guards = ["permit"] if tool.permit else []
-    if tool.once:
-        guards.append("once key")
-    for budget in tool.budgets:
-        guards.append(f"budget {budget.name}")
-    return tuple(guards)
+    hooks = {"permit": tool.permit, "once key": tool.once}
+    return (*(name for name in hooks if hooks[name]), *(f"budget {b.name}" for b in tool.budgets))

@@ -81,22 +81,20 @@ class Indexer:
         keys: Keys,
     ) -> Changes:
         """What to commit with these events, which have changed these calls."""
-        reservations = event_reservations(events, keys)
-        listed = self._rows_due(calls, reservations)
-        rows = [call_row(call, keys) for call in listed] if listed else ()
+        due, held = self._take_in(calls)
+        rows = [call_row(call, keys) for call in due]
+        reservations = event_reservations(events, keys) + held
         return Changes(rows, reservations, files, search_text(events))
 
     def count_as_indexed(self, calls: Iterable[CallState]) -> None:
         """Note calls whose changes have been committed already, perhaps by another process."""
         if self._state.events:
-            self._rows_due(calls, [])
+            self._take_in(calls)
             self._listed_as = self._listing()
 
-    def _rows_due(
-        self, calls: Iterable[CallState], reservations: list[Reservation]
-    ) -> list[CallState]:
-        """The calls whose rows are due now. What the calls take or free joins `reservations`."""
-        due = []
+    def _take_in(self, calls: Iterable[CallState]) -> tuple[list[CallState], list[Reservation]]:
+        """Note changed calls. Give those whose rows are due now, and what they take or free."""
+        due, reservations = [], []
         for call in dict.fromkeys(calls):
             reservations += call_reservations(call)
             if is_looked_up(call):
@@ -107,7 +105,7 @@ class Indexer:
         if self._state.status != "running":
             due += self._unlisted
             self._unlisted = {}
-        return due
+        return due, reservations
 
     def _listing(self) -> object:
         state = self._state

@@ -229,7 +229,6 @@ class Journal:
         if batch:
             wake_followers(self.run_id)
             _log_outcomes(self.run_id, changed)
-        if self.observers:
             await publish(self.observers, batch, self.state)
         return bool(added)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -39,10 +40,9 @@ class Turn:
 
     @property
     def unusable(self) -> bool:
-        for call in self.calls:
-            if call.outcome not in ("invalid", "unknown_tool"):
-                return False
-        return bool(self.calls) or self.correction is not None
+        if self.calls:
+            return all(call.outcome in ("invalid", "unknown_tool") for call in self.calls)
+        return self.correction is not None
 
 
 class State:
@@ -104,15 +104,18 @@ class State:
 
     def allows(self, event: ev.Event) -> bool:
         """Whether this event may come next."""
-        if isinstance(event, ev.CallEvent):
-            if call := self.calls.get(event.call):
-                return call.allows(event)
-            return isinstance(event, ev.Proposed) and not self.ended
-        if not self.events or isinstance(event, ev.Started):
-            return not self.events and isinstance(event, ev.Started)
-        if isinstance(event, ev.Notified):
-            return True
-        return not (self.ended or (self.unread and isinstance(event, ev.Answered)))
+        match event:
+            case ev.CallEvent() if event.call in self.calls:
+                return self.calls[event.call].allows(event)
+            case ev.CallEvent():
+                return isinstance(event, ev.Proposed) and not self.ended
+            case ev.Started():
+                return not self.events
+            case ev.Notified():
+                return True
+            case ev.Answered() if self.unread:
+                return False
+        return bool(self.events) and not self.ended
 
     def apply(self, event: ev.Event) -> list[CallState]:
         """Fold in one event, and return the calls that it changed."""
@@ -368,18 +371,16 @@ class State:
         """The calls whose turn it is: one write, or reads or independent children together."""
         if not (self._runnable or self._blocking):
             return []
-        first, ready = None, []
-        for call in self.open_calls.values():
-            if first and not are_independent(first, call):
-                break
-            first = first or call
-            write = first.effect != "read"
-            # Nobody need decide on a write that can only be skipped.
-            if call.runnable or (write and call.stage == "approval" and self.blocked(call)):
-                ready.append(call)
-                if write and first.group != CHILDREN:
-                    break
-        return ready
+        calls = iter(self.open_calls.values())
+        first = next(calls, None)
+        if first is None:
+            return []
+        together = [first, *takewhile(lambda call: are_independent(first, call), calls)]
+        if first.effect == "read":
+            return [call for call in together if call.runnable]
+        # Nobody need decide on a write that can only be skipped.
+        writes = [c for c in together if c.runnable or (c.stage == "approval" and self.blocked(c))]
+        return writes if first.group == CHILDREN else writes[:1]
 
     def blocked(self, write: CallState, group: str | None = None) -> bool:
         """Whether an earlier write of the same reply, on which this one depends, was not done."""

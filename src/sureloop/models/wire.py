@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from sureloop.arguments import is_number
 from sureloop.errors import UsageError
 from sureloop.messages import NO_USAGE, Message, Reply, ToolCall
 from sureloop.models import exact_json
@@ -85,18 +86,12 @@ def count(fields: Any, name: str) -> int:
 
 def reported_cost(usage: Any) -> float | None:
     """What a gateway such as OpenRouter charged, with what it passed on to the user's own key."""
-    if "cost" not in usage:
-        return None
-    amounts = [usage["cost"]]
+    amounts = [usage.get("cost")]
     if usage.get("is_byok"):
         amounts.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
-    if all(_is_number(amount) and 0 <= amount < 1e9 for amount in amounts):
+    if all(is_number(amount) and 0 <= amount < 1e9 for amount in amounts):
         return float(sum(amounts))
     return None
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def arguments_text(arguments: Any) -> str:

@@ -53,9 +53,12 @@ class _Busy:
 
     waited, failures = 0.0, 0  # Time in which the event loop was busy does not count.
 
-    async def wait_or_raise(self, place: str, error: sqlite3.Error | OSError) -> None:
+    def __init__(self, place: str) -> None:
+        self.place = place
+
+    async def wait_or_raise(self, error: sqlite3.Error | OSError) -> None:
         if code_of(error) != sqlite3.SQLITE_BUSY or self.waited > LOCKED_SECONDS:
-            raise unusable(place, error) from None
+            raise unusable(self.place, error) from None
         await asyncio.sleep(pause := clock.backoff(self.failures // 3, 0.001, 0.03))
         self.waited, self.failures = self.waited + pause, self.failures + 1
 
@@ -210,7 +213,7 @@ class SQLiteStore(SQLStore):
 
     async def _on_loop(self, work: Callable[..., T], *args: Any) -> T:
         """Call `work(db, *args)` with the connection that the event loops share."""
-        busy = _Busy()
+        busy = _Busy(self.place)
         while True:
             try:
                 with self._mutex:
@@ -218,7 +221,7 @@ class SQLiteStore(SQLStore):
                         return work(self._database.db, *args)
                 await _off_loop(lambda: self._in_bulk(lambda _: None))  # It may need an upgrade.
             except (sqlite3.Error, OSError) as error:
-                await busy.wait_or_raise(self.place, error)
+                await busy.wait_or_raise(error)
 
     async def _on_thread(self, work: Callable[[Connection], T]) -> T:
         return await self._retrying(lambda: self._in_bulk(work))
@@ -233,12 +236,12 @@ class SQLiteStore(SQLStore):
                 return work(db)
 
     async def _retrying(self, job: Callable[[], T]) -> T:
-        busy = _Busy()
+        busy = _Busy(self.place)
         while True:
             try:
                 return await _off_loop(job)
             except (sqlite3.Error, OSError) as error:
-                await busy.wait_or_raise(self.place, error)
+                await busy.wait_or_raise(error)
 
     def _open(self) -> Database:
         """Only a holder of `_bulk` may find the store closed."""

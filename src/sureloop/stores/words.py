@@ -28,10 +28,8 @@ _CHARACTERS = _Characters()
 
 
 def _words(text: str) -> str:
-    words = unicodedata.normalize("NFKC", text).casefold().translate(_CHARACTERS).split()
-    if words and max(map(len, words)) > _LONGEST_WORD:
-        words = [word[:_LONGEST_WORD] for word in words]
-    return " ".join(words)
+    plain = unicodedata.normalize("NFKC", text).casefold().translate(_CHARACTERS)
+    return " ".join([word[:_LONGEST_WORD] for word in plain.split()])
 
 
 def words_of(data: str) -> str:

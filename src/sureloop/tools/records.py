@@ -18,7 +18,6 @@ from sureloop.values import copy_json
 
 AS_GIVEN = "(as given)"
 SET_LATER = "(set when it runs)"
-_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 
 
 def record_of(
@@ -33,13 +32,7 @@ def record_of(
     might be the same for two objects, or hold an address that differs on every validation.
     Where fields hide something, or their class is not evident, what was given is shown beside them.
     """
-    if type(value) is dict and _is_flat(value):  # As the arguments of most tools are.
-        return dict(value)
     return _Recorder(is_evident, on_infinite).plain(value, given)
-
-
-def _is_flat(fields: dict[Any, Any]) -> bool:
-    return {*map(type, fields)} <= {str} and {*map(type, fields.values())} <= _AS_THEY_ARE
 
 
 @dataclass
@@ -49,7 +42,7 @@ class _Recorder:
     hidden: int = 0  # Values that could not be shown, and are not yet explained by what was given.
 
     def plain(self, value: Any, given: Any = ABSENT) -> Any:
-        if type(value) in _AS_THEY_ARE:
+        if type(value) in (str, int, bool) or value is None:
             return value
         if isinstance(value, float) and not math.isfinite(value):
             if self.on_infinite:
@@ -61,10 +54,8 @@ class _Recorder:
         record: Any
         if isinstance(value, dict):
             source = given if isinstance(given, dict) else {}
-            record = {}
-            for key, item in value.items():
-                name = key if type(key) is str else key_text(self.plain(key))
-                record[name] = self.plain(item, source.get(name, ABSENT))
+            named = ((key_text(self.plain(key)), item) for key, item in value.items())
+            record = {key: self.plain(item, source.get(key, ABSENT)) for key, item in named}
         elif isinstance(value, list | tuple | deque):
             record = list(map(self.plain, value, items_given(value, given)))
         elif isinstance(value, set | frozenset):  # Its order differs between processes.
