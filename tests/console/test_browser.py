@@ -188,6 +188,7 @@ def test_an_arrival_or_somebody_elses_decision_moves_nothing(tab, agent, store):
     agent.run_sync(REFUND)
     above = agent.run_sync(ask("refund", order="B-200", cents=900))
     page = tab()
+    expect(button(page, "Approve").last).to_be_enabled()  # A new page takes no click at first.
     approve = button(page, "Approve").last.element_handle()
     approve.hover()
     page.get_by_label("Reason for rejecting").last.fill("Half a thou")
